@@ -1,0 +1,535 @@
+"""The objects of the `io.instar` interface. On the wire their fields are in camelCase.
+
+Replies ignore fields that they do not know, so an old client can read a newer daemon. Requests refuse
+them, so an old daemon never ignores a limit. Times named `..._at` are Unix time. Arguments,
+environments and paths are wire text: see `instar.text`. `Reply`, `Request`, `LimitsRequest` and `Nothing`
+are private.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from instar._units import MAX_BYTES, MAX_INSTANCES, MAX_SECONDS
+
+ACTIVE_STATES = ("queued", "starting", "running", "suspended", "stopping")
+FINAL_STATES = ("succeeded", "failed", "cancelled", "timeout", "oom", "lost")
+
+
+_Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+_Name = Annotated[str, Meta(min_length=1, max_length=256)]
+_Signal = Annotated[int, Meta(ge=1, le=64)]
+_Count = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
+
+
+class Reply(Struct, rename="camel"):
+    pass
+
+
+class Request(Struct, rename="camel", forbid_unknown_fields=True):
+    pass
+
+
+class Usage(Reply):
+    """What a job has used. A field is null where the cgroup backend cannot measure it."""
+
+    cpu_seconds: float | None = None
+    memory_bytes: int | None = None
+    cache_bytes: int | None = None
+    peak_memory_bytes: int | None = None
+    read_bytes: int | None = None
+    write_bytes: int | None = None
+    oom_kills: int | None = None
+
+
+class Limits(Reply):
+    """What the kernel holds a job to. Null is no limit."""
+
+    memory_bytes: int | None = None
+    swap_bytes: int | None = None
+    cpus: float | None = None
+    cpuset: str | None = None
+    max_pids: int | None = None
+    denied_devices: list[str] | None = None
+
+
+class ArraySummary(Reply):
+    """limit tasks run at once. counts has the tasks by state; running includes starting and stopping."""
+
+    indices: str
+    limit: int
+    tasks: int
+    counts: dict[str, int]
+
+
+class HookResult(Reply):
+    """outcome is accepted, rejected, timeout, crashed or lost."""
+
+    event: str
+    name: str
+    outcome: str
+    message: str | None = None
+
+
+class Job(Reply):
+    """state is queued, starting, running, suspended or stopping, and at the end succeeded, failed,
+    cancelled, timeout, oom or lost. reason says in plain words why it waits or why it ended. output
+    and error are the files that take its stdout and stderr.
+
+    An array has array. Its tasks have parent and arrayIndex, and a step has parent alone. processes is
+    the number that were frozen, while it is suspended."""
+
+    id: str
+    name: str
+    user: str
+    uid: int
+    state: str
+    command: list[str]
+    labels: dict[str, str]
+    submitted_at: float
+    limits: Limits
+    usage: Usage
+    reason: str | None = None
+    cwd: str | None = None
+    output: str | None = None
+    error: str | None = None
+    time_seconds: float | None = None
+    pid: int | None = None
+    cgroup: str | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    dropped_output_bytes: int | None = None
+    priority: int = 0
+    gpus: int = 0
+    gpu_devices: list[str] = []
+    after_any: list[str] = []
+    after_ok: list[str] = []
+    warn_signal: int | None = None
+    warn_seconds: float | None = None
+    array: ArraySummary | None = None
+    parent: str | None = None
+    array_index: int | None = None
+    processes: int | None = None
+    suspended_seconds: float = 0.0
+    hooks: list[HookResult] = []
+    service: str | None = None
+    service_index: int | None = None
+    nodes: str | None = None
+    rank: int | None = None
+
+
+class Instance(Reply):
+    """state is waiting, starting, running, suspended, stopping, backoff, exited or failed. id is its job's,
+    or that of the last one."""
+
+    index: int
+    state: str
+    restarts: int
+    id: str | None = None
+    pid: int | None = None
+    started_at: float | None = None
+    reason: str | None = None
+
+
+class Service(Reply):
+    """state is deploying, stopped, or that of the instance that is worst off. cwd is resolved."""
+
+    name: str
+    state: str
+    wanted: int
+    ready: int
+    instances: list[Instance]
+    listen: list[str]
+    cwd: str | None = None
+    reason: str | None = None
+
+
+class Change(Reply):
+    """kind is added, removed or changed, and secret values read "***". For what happens to a service, kind
+    is start, replace, update or stop, and new says why."""
+
+    kind: str
+    key: str
+    old: str | None = None
+    new: str | None = None
+
+
+class Attempt(Reply):
+    """A start or a reconfigure. trigger is start, restart, rpc or sighup; verdict is pending, applied
+    or rolled_back; generation is the one in force after it. user is "-" where nobody called, and reason
+    is one word for the cause of a rollback."""
+
+    id: int
+    started_at: float
+    user: str
+    trigger: str
+    verdict: str
+    generation: int
+    changes: list[Change]
+    phase: str | None = None
+    reason: str | None = None
+    message: str | None = None
+    duration_seconds: float | None = None
+    pause_seconds: float | None = None
+
+
+class Event(Reply):
+    """type is job or reconfigure, and names the field that is set. Skip types that you do not know."""
+
+    cursor: int
+    type: str
+    at: float
+    job: Job | None = None
+    reconfigure: Attempt | None = None
+
+
+class CgroupStatus(Reply):
+    backend: str
+    root: str | None
+    controllers: list[str]
+
+
+class Resources(Reply):
+    cpus: float
+    memory_bytes: int
+    gpus: int = 0
+
+
+class Status(Reply):
+    """jobs counts those not yet pruned, by state. drained says who drained the node and why, or is null."""
+
+    generation: int
+    pid: int
+    front_pid: int
+    keeper_pid: int | None
+    version: str
+    front_version: str
+    keeper_version: str | None
+    plugins: list[str]
+    cgroup: CgroupStatus
+    jobs: dict[str, int]
+    total: Resources
+    free: Resources
+    cursor: int
+    drained: str | None = None
+
+
+class Nothing(Request):
+    pass
+
+
+class LimitsRequest(Request, kw_only=True):
+    priority: Annotated[int, Meta(ge=-(10**6), le=10**6)] | None = None
+    time_seconds: _Seconds | None = None
+    unlimited_time: bool = False
+    memory_bytes: _Count | None = None
+    swap_bytes: _Count | None = None
+    cpus: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
+    cpuset: _Name | None = None
+    max_pids: Annotated[int, Meta(ge=1, le=4194304)] | None = None
+
+
+class Terminal(Request):
+    rows: Annotated[int, Meta(ge=0, le=65535)]
+    columns: Annotated[int, Meta(ge=0, le=65535)]
+
+
+class Part(Request):
+    """Makes a job this node's part of one on several nodes, whose names have commas between. It is booked at
+    once or refused, runs its prolog, and then waits up to holdSeconds for Release. Its name serves as an id."""
+
+    nodes: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.:@,-]+\Z", max_length=100_000)]
+    hold_seconds: Annotated[float, Meta(gt=0, le=3600)] = 60.0
+
+
+class SubmitRequest(LimitsRequest):
+    """Queue a job. Sending the same key again returns the same id and starts nothing. env is laid
+    over baseEnv, which may differ between two such calls. With stdin or terminal, it reads what Input sends.
+    With attached, it waits for an attached Logs call rather than rotate its log past it."""
+
+    command: Annotated[list[str], Meta(min_length=1)]
+    name: _Name | None = None
+    labels: Annotated[dict[_Name, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)] = {}
+    key: _Name | None = None
+    cwd: str | None = None
+    env: dict[str, str] = {}
+    base_env: dict[str, str] = {}
+    umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
+    user: _Name | None = None
+    output: str | None = None
+    error: str | None = None
+    nice: Annotated[int, Meta(ge=-20, le=19)] = 0
+    gpus: Annotated[int, Meta(ge=0, le=4096)] | None = None
+    array: Annotated[str, Meta(max_length=4096)] | None = None
+    after_any: Annotated[list[_Name], Meta(max_length=1000)] = []
+    after_ok: Annotated[list[_Name], Meta(max_length=1000)] = []
+    in_job: _Name | None = None
+    now: bool = False
+    warn_signal: _Signal | None = None
+    warn_seconds: _Seconds | None = None
+    part: Part | None = None
+    attached: bool = False
+    stdin: bool = False
+    terminal: Terminal | None = None
+
+
+class Submitted(Reply):
+    id: str
+
+
+class ReleaseRequest(Request):
+    """Start a part that is held. Returns once it runs."""
+
+    id: _Name
+    rank: Annotated[int, Meta(ge=0, le=100_000)]
+
+
+class JobRequest(Request):
+    id: _Name
+
+
+class JobReply(Reply):
+    job: Job
+
+
+class ListJobsRequest(Request):
+    """A page of jobs, oldest first: the unfinished ones, unless all or states is given. Pass a reply's
+    next as after to get the following page. An array stands for its tasks; tasks adds those that have
+    left the queue."""
+
+    all: bool = False
+    states: Annotated[list[str], Meta(max_length=32)] = []
+    user: _Name | None = None
+    labels: Annotated[dict[str, str], Meta(max_length=64)] = {}
+    after: _Name | None = None
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 200
+    tasks: bool = False
+
+
+class JobPage(Reply):
+    jobs: list[Job]
+    cursor: int
+    next: str | None = None
+
+
+class CancelRequest(Request):
+    """Send SIGTERM to every process of a job, and SIGKILL after the grace. Returns at once."""
+
+    id: _Name
+    grace_seconds: _Seconds | None = None
+
+
+class SignalRequest(Request):
+    """Signal a job's main process, or all of them. The same key signals only once."""
+
+    id: _Name
+    signal: _Signal
+    all: bool = False
+    key: _Name | None = None
+
+
+class UpdateRequest(LimitsRequest):
+    """Change the limits of an unfinished job. Fields that are left out stay as they are."""
+
+    id: _Name
+
+
+class Suspended(Reply):
+    job: Job
+    processes: int
+
+
+class ResumeRequest(Request):
+    """Run the preresume hooks, and thaw the job if all accept. With the vote that VoteResume gave, thaw
+    it without running them again. force skips them, and is for admins."""
+
+    id: _Name
+    force: bool = False
+    vote: _Name | None = None
+    key: _Name | None = None
+
+
+class VoteRequest(Request):
+    """Run the preresume hooks, and leave the job suspended."""
+
+    id: _Name
+    key: _Name | None = None
+
+
+class Vote(Reply):
+    vote: str
+    expires_seconds: float
+
+
+class InputRequest(Request):
+    """Write to a job's stdin. data is base64, and starts at offset in the whole input, so sending it
+    again writes nothing twice. close ends the input once all of data is written."""
+
+    id: _Name
+    offset: _Count = 0
+    data: Annotated[bytes, Meta(max_length=65536)] = b""
+    close: bool = False
+    terminal: Terminal | None = None
+
+
+class InputTaken(Reply):
+    """Go on from offset, which may be short of the end of data."""
+
+    offset: int
+    closed: bool
+
+
+class DrainRequest(Request):
+    """Start no more jobs. With wait, return once none runs."""
+
+    reason: _Name | None = None
+    wait: bool = False
+
+
+class Drained(Reply):
+    jobs_left: int
+
+
+class Process(Reply):
+    pid: int
+    parent_pid: int
+    state: str
+    name: str
+
+
+class Processes(Reply):
+    processes: list[Process]
+
+
+class UsageRequest(Request):
+    """Sum the jobs that finished in the last sinceSeconds: everyone's for admins, else the caller's."""
+
+    since_seconds: _Seconds | None = None
+    by: Literal["user", "name", "state"] = "user"
+
+
+class UsageRow(Reply):
+    key: str
+    jobs: int
+    wall_seconds: float
+    cpu_seconds: float
+    peak_memory_bytes: int
+    read_bytes: int
+    write_bytes: int
+    oom_kills: int
+
+
+class UsageReport(Reply):
+    rows: list[UsageRow]
+
+
+class Finding(Reply):
+    """level is ok, warning or error."""
+
+    subject: str
+    level: str
+    message: str
+
+
+class Diagnosis(Reply):
+    findings: list[Finding]
+
+
+class LogsRequest(Request):
+    """A job's output from the cursor on: all of it with more, one chunk without. id may be a service or
+    an instance. Without a cursor, tail starts that many lines from the end. With timestamps, what was written
+    at different times comes in different chunks."""
+
+    id: _Name
+    stream: Literal["stdout", "stderr", "both"] = "stdout"
+    follow: bool = False
+    cursor: _Name | None = None
+    tail: _Count | None = None
+    since_at: Annotated[float, Meta(ge=0)] | None = None
+    timestamps: bool = False
+    attached: bool = False
+
+
+class LogChunk(Reply):
+    """data is base64. It is empty at the end of the output, and with gap, which stands where output has been
+    rotated away. id is the job that wrote it."""
+
+    stream: str
+    data: bytes
+    cursor: str
+    at: float | None = None
+    id: str | None = None
+    gap: bool = False
+
+
+class ListServicesRequest(Request):
+    names: Annotated[list[_Name], Meta(max_length=1000)] = []
+
+
+class ServicesRequest(Request):
+    """Returns once it is so. A start or restart is all or nothing; the same key returns the same verdict."""
+
+    names: Annotated[list[_Name], Meta(min_length=1, max_length=1000)]
+    key: _Name | None = None
+
+
+class ScaleRequest(Request):
+    name: _Name
+    instances: Annotated[int, Meta(ge=0, le=MAX_INSTANCES)]
+    key: _Name | None = None
+
+
+class Services(Reply):
+    services: list[Service]
+
+
+class EventsRequest(Request):
+    """Every event after the cursor, or from now on. Needs more."""
+
+    cursor: _Count | None = None
+
+
+class ReconfigureRequest(Request):
+    """Hand over to a fresh daemon, and return the verdict. The same key returns the same verdict."""
+
+    dry_run: bool = False
+    if_changed: bool = False
+    probation_seconds: _Seconds | None = None
+    to: _Count | None = None
+    key: _Name | None = None
+
+
+class Reconfigured(Reply):
+    """applied is false after a dry run, and when ifChanged found no change."""
+
+    generation: int
+    changes: list[Change]
+    applied: bool
+    pause_seconds: float | None = None
+
+
+class HistoryRequest(Request):
+    """The latest starts and reconfigures, oldest first. before is the id of an attempt."""
+
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    before: _Count | None = None
+
+
+class History(Reply):
+    attempts: list[Attempt]
+
+
+class Metrics(Reply):
+    text: str
+
+
+class ShutdownRequest(Request):
+    """Stop the daemon. With kill, also end every job and the keeper, and remove the cgroups."""
+
+    kill: bool = False
+
+
+class Stopped(Reply):
+    jobs_left: int
