@@ -1,0 +1,1 @@
+"""The `instard` command. Only `instard.plugin` is public; every other module is private."""

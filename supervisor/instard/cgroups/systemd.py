@@ -1,0 +1,125 @@
+"""The one delegated scope in which the keeper and all work live, so that our service can restart."""
+
+import contextlib
+import os
+import re
+import time
+from typing import Any
+
+from jeepney import DBusAddress, DBusErrorResponse, MatchRule, message_bus, new_method_call
+from jeepney.io.blocking import DBusConnection, open_dbus_connection
+from jeepney.wrappers import unwrap_msg
+
+from instard.backend import Site
+from instard.cgroups.files import read_words
+from instard.cgroups.site import V2, leaf_name, mounts
+
+_MANAGER = DBusAddress("/org/freedesktop/systemd1", "org.freedesktop.systemd1", "org.freedesktop.systemd1.Manager")
+_TIMEOUT_SECONDS = 20.0
+_NO_TASK_LIMIT = ("TasksMax", ("t", 2**64 - 1))  # The default would cap all jobs together.
+
+
+class ScopeError(Exception):
+    pass
+
+
+def is_running() -> bool:
+    # In a pid namespace of our own, systemd would take our pids for other processes.
+    same_pids = os.readlink("/proc/self") == str(os.getpid()) and read_words("/proc/1", "comm") in (
+        ["systemd"],
+        [],
+    )
+    return os.path.isdir("/run/systemd/system") and same_pids
+
+
+def bus_address() -> str | None:
+    if not is_running():
+        return None
+    runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}"
+    path = "/run/dbus/system_bus_socket" if os.geteuid() == 0 else f"{runtime}/bus"
+    return f"unix:path={path}" if os.path.exists(path) else None
+
+
+def expected_site(own: Site) -> Site:
+    """Before there is a scope: the cgroup whose controllers it would be given."""
+    if not (found := mounts().get(V2)):
+        return own
+    uid = os.geteuid()
+    base = found[0][1] + (f"/user.slice/user-{uid}.slice/user@{uid}.service" if uid else "")
+    return Site(own.name, {**own.cgroups, V2: base}, own.own_pids)
+
+
+def enter_scope(address: str, name: str, pid: int) -> None:
+    """Blocks until `pid` is in the scope. That exists already if an earlier keeper left jobs there."""
+    try:
+        with open_dbus_connection(address, auth_timeout=_TIMEOUT_SECONDS) as bus:
+            give_up = time.monotonic() + _TIMEOUT_SECONDS
+            while True:
+                try:
+                    return _start(bus, name, pid)
+                except DBusErrorResponse as error:
+                    if not error.name.endswith(".UnitExists"):
+                        raise
+                try:
+                    return _attach(bus, name, pid)
+                except DBusErrorResponse:
+                    if time.monotonic() > give_up:
+                        raise
+                time.sleep(0.1)  # The scope fell empty, and systemd is removing it.
+    except (DBusErrorResponse, OSError, ValueError) as error:
+        raise ScopeError(str(error) or type(error).__name__) from None
+
+
+def refresh_scope(name: str) -> None:
+    """Have systemd hand down controllers that it withheld earlier. A daemon-reload alone does not."""
+    if address := bus_address():
+        with (
+            contextlib.suppress(DBusErrorResponse, OSError, ValueError),
+            open_dbus_connection(address, auth_timeout=_TIMEOUT_SECONDS) as bus,
+        ):
+            _call(bus, "SetUnitProperties", "sba(sv)", f"{name}.scope", True, [_NO_TASK_LIMIT])
+            _call(bus, "GetUnit", "s", f"{name}.scope")  # It acts after its first reply, and before the next.
+
+
+def _call(bus: DBusConnection, method: str, signature: str, *arguments: object) -> Any:
+    message = new_method_call(_MANAGER, method, signature or None, arguments)
+    return unwrap_msg(bus.send_and_get_reply(message, timeout=_TIMEOUT_SECONDS))
+
+
+def _start(bus: DBusConnection, name: str, pid: int) -> None:
+    properties = [
+        ("Description", ("s", "instar jobs")),
+        ("PIDs", ("au", [pid])),
+        ("Delegate", ("b", True)),
+        _NO_TASK_LIMIT,
+        ("CollectMode", ("s", "inactive-or-failed")),
+        ("Before", ("as", _our_services())),  # So a shutdown stops us first, and we start no job into it.
+        ("OOMPolicy", ("s", "continue")),  # Or one job's OOM ends them all.
+    ]
+    rule = MatchRule(type="signal", interface=_MANAGER.interface, member="JobRemoved", path=_MANAGER.object_path)
+    bus.send_and_get_reply(message_bus.AddMatch(rule), timeout=_TIMEOUT_SECONDS)
+    with bus.filter(rule, bufsize=1024) as removed:
+        try:
+            (job,) = _call(bus, "StartTransientUnit", "ssa(sv)a(sa(sv))", f"{name}.scope", "fail", properties, [])
+        except DBusErrorResponse as error:
+            if "OOMPolicy" not in str(error):  # Scopes have none, and need none, in an older systemd.
+                raise
+            (job,) = _call(bus, "StartTransientUnit", "ssa(sv)a(sa(sv))", f"{name}.scope", "fail", properties[:-1], [])
+        while True:  # The reply comes before the process has moved.
+            _, path, _, result = bus.recv_until_filtered(removed, timeout=_TIMEOUT_SECONDS).body
+            if path == job:
+                break
+    if result != "done":
+        raise ScopeError(f"starting {name}.scope ended with {result!r}")
+
+
+def _our_services() -> list[str]:
+    units = re.findall(r"/([^/@]+(?:@[^/]*)?\.service)(?=/|$)", " ".join(read_words("/proc/self", "cgroup")[-1:]))
+    return [unit for unit in units[-1:] if not unit.startswith("user@")]
+
+
+def _attach(bus: DBusConnection, name: str, pid: int) -> None:
+    try:
+        _call(bus, "AttachProcessesToUnit", "ssau", f"{name}.scope", f"/{leaf_name(name)}", [pid])
+    except DBusErrorResponse:  # There is no leaf on cgroup v1.
+        _call(bus, "AttachProcessesToUnit", "ssau", f"{name}.scope", "", [pid])

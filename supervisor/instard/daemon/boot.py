@@ -1,0 +1,85 @@
+"""What a daemon is told at its start, and what it must do before the slow imports."""
+
+import contextlib
+import faulthandler
+import gc
+import json
+import os
+import signal
+import sys
+
+from instard import linux
+
+_capture: int | None = None
+
+
+class Boot:
+    """The argument may come from an older or a newer release, so unknown keys are harmless."""
+
+    mode: str  # start, restart, candidate or check
+    python: str
+    config: str
+    config_required: bool
+    run_dir: str
+    state_dir: str
+    front_version: str
+    front_protocol: int
+    front_pid = front_fd = hangup_fd = rpc_fd = -1
+    parent = ok_fd = link_fd = stderr_fd = -1
+
+    def __init__(self, argument: str) -> None:
+        vars(self).update(json.loads(argument))
+
+    def tell_front(self, op: str, **fields: object) -> None:
+        with contextlib.suppress(OSError):  # The front is dead, and we are about to notice; or it is stopped.
+            os.write(self.front_fd, json.dumps({"op": op, "pid": os.getpid(), **fields}).encode())
+
+
+def before_imports() -> Boot:
+    global _capture
+    gc.disable()  # Imports make much that lives for ever, and no garbage.
+    boot = Boot(sys.argv[1])
+    for fd in (boot.front_fd, boot.hangup_fd, boot.rpc_fd, boot.ok_fd, boot.link_fd, boot.stderr_fd):
+        if fd >= 0:
+            os.set_inheritable(fd, False)
+    if boot.mode == "check":
+        return boot
+    # A plugin may hang the load, and then nothing of ours could notice that it is not wanted any more.
+    linux.die_with_parent(signal.SIGKILL)
+    if os.getppid() != (boot.parent if boot.mode == "candidate" else boot.front_pid):
+        os._exit(1)
+    if boot.mode != "candidate":
+        os.setsid()  # The front cannot ask for this: not every Python's posix_spawn has it.
+    linux.set_process_name("instar-daemon")
+    os.set_blocking(boot.front_fd, False)
+    if boot.mode == "candidate":
+        boot.tell_front("candidate", parent=boot.parent)
+        _capture = os.dup(2)
+    _dump_stacks_to(2 if _capture is None else _capture)
+    signal.signal(signal.SIGHUP, lambda *_: linux.signal_unless_gone(boot.front_pid, signal.SIGHUP))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    return boot
+
+
+def _dump_stacks_to(fd: int) -> None:
+    faulthandler.enable(fd, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, fd, all_threads=False)
+
+
+def say_ok(pipe: int, real_stderr: int) -> None:
+    sys.stderr.flush()
+    os.dup2(real_stderr, 2)
+    os.close(real_stderr)
+    os.write(pipe, b"ok\n")
+    os.close(pipe)
+
+
+def stop_capturing() -> None:
+    """Until the verdict, the stack of a crash or a hang goes to the old daemon, which tells the caller."""
+    global _capture
+    _dump_stacks_to(2)
+    if _capture is not None:
+        os.close(_capture)
+        _capture = None

@@ -1,0 +1,114 @@
+"""Reading the config and the plugins: everything that `instard --check` does too."""
+
+import contextlib
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+import instar
+import instard
+from instard.backend import CONTROLLERS, Backend, Site, Support
+from instard.cgroups import systemd
+from instard.cgroups.devices import identify
+from instard.cgroups.site import instance_name, site_of
+from instard.config.changes import Settings, flatten, setting
+from instard.config.convert import convert
+from instard.config.load import Document
+from instard.config.model import Config, Hook
+from instard.config.service_checks import complete
+from instard.config.sources import Sources
+from instard.errors import LoadError
+from instard.metrics.registry import Registry
+from instard.plugin import Gpu
+from instard.plugins.context import Offer
+from instard.plugins.loader import load_plugins
+from instard.rpc.access import check_access
+
+
+class Loaded(Struct):
+    config: Config
+    sources: Sources
+    settings: Settings
+    offers: list[Offer]
+    registry: Registry
+
+    @property
+    def backends(self) -> dict[str, Backend]:
+        return {name: backend for offer in self.offers for name, backend in offer.backends.items()}
+
+    @property
+    def hooks(self) -> list[Hook]:
+        return [*self.config.hooks, *(hook for offer in self.offers for hook in offer.hooks)]
+
+    @property
+    def hook_seconds(self) -> float:
+        return sum(hook.timeout for hook in self.hooks)
+
+    @property
+    def gpus(self) -> dict[str, Gpu]:
+        denied = set()
+        for path in self.config.jobs.deny_devices:
+            with contextlib.suppress(OSError):
+                denied |= {"{} {}:{}".format(*device) for device in identify([path])}
+        return {device: gpu for offer in self.offers for device, gpu in offer.gpus.items() if device not in denied}
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        """The protocol of each listener."""
+        wanted = {address: f"plugin {offer.name}" for offer in self.offers for address in offer.listeners}
+        if (address := self.config.metrics.listen) and wanted.setdefault(address, "http") != "http":
+            raise LoadError("listen", f"metrics.listen and {wanted[address]} both want {address}")
+        for name, service in self.config.services.items():
+            for address in wanted.keys() & service.listen:
+                raise LoadError("listen", f"service {name} and instard itself both want {address}")
+        return wanted
+
+
+def load(sources: Sources, state_dir: str) -> Loaded:
+    document = Document(sources)
+    config = convert(document)
+    config = msgspec.structs.replace(config, services=complete(config.services, document, sources))
+    check_access(config.access, document)
+    registry = Registry()
+    offers, plugin_code = load_plugins(config, document, sources, state_dir, registry)
+    loaded = Loaded(config, sources, flatten(document.tree) | plugin_code | _own_code(), offers, registry)
+    loaded.settings |= flatten({"services": {name: {"env": each.env} for name, each in config.services.items()}})
+    for key, values, known in (
+        ("backend", [config.cgroup.backend], ["auto", *loaded.backends]),
+        ("require", config.cgroup.require, [*CONTROLLERS, "cpuacct"]),
+    ):
+        for unknown in set(values) - set(known):
+            raise document.error(("cgroup", key), f"there is no {unknown!r}; choose from {', '.join(known)}")
+    return loaded
+
+
+def _own_code() -> Settings:
+    digest = hashlib.sha256()
+    for package in (instar, instard):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(path.read_bytes())
+    python = f"{sys.version.split()[0]} in {os.path.realpath(sys.prefix)}".encode(errors="replace").decode()
+    shown = {"version": instar.__version__, "code": digest.hexdigest()[:8], "python": python}
+    return {f"instar.{key}": setting(value, value) for key, value in shown.items()}
+
+
+def cgroup_setting(backend: str, support: Support) -> Settings:
+    """A controller that has come or gone is a change too."""
+    shown = " ".join((backend, *support.controllers))
+    return {"instar.cgroup": setting(shown, shown)}
+
+
+def find_site(config: Config, state_dir: str, keeper: int | None, front: int) -> Site:
+    """Where the keeper is, or else where one would be."""
+    name, own = instance_name(state_dir), [pid for pid in (keeper, front, os.getpid()) if pid and pid > 0]
+    if keeper:
+        try:
+            return site_of(keeper, name, own)
+        except (FileNotFoundError, ProcessLookupError):
+            pass
+    site = site_of(os.getpid(), name, own)
+    return systemd.expected_site(site) if config.cgroup.systemd_scope and systemd.bus_address() else site

@@ -1,0 +1,159 @@
+"""A daemon's process, from its imports to its exit."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+from typing import NoReturn
+
+import trio
+
+from instar.text import printable
+from instard import linux
+from instard.cgroups.trees import Tree, check_required, choose
+from instard.config.sources import Sources
+from instard.daemon.boot import Boot
+from instard.daemon.doctor import diagnose
+from instard.daemon.exit import crash, exit_now
+from instard.daemon.load import find_site, load
+from instard.daemon.parts import Parts
+from instard.daemon.reign import reign
+from instard.daemon.start import start
+from instard.errors import LoadError
+from instard.handoff.incoming import Incoming, check_compatible
+from instard.handoff.link import Failed, Link, Offer
+from instard.jobs.gpus import GpuPool
+from instard.jobs.keeper_code import KeeperCode
+from instard.jobs.limits import why_no_job_can_run
+from instard.stderr import say
+from instard.store import Store
+from instard.store.database import DamagedStore, set_aside
+
+log = logging.getLogger(__name__)
+_AFTER_DAMAGE = "restore a backup, or start again without it: running jobs are found, the queue and history are lost"
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        source = "daemon" if record.name.startswith("instard.") else record.name
+        try:
+            say(source, record.levelname.lower(), self.format(record))
+        except Exception:
+            self.handleError(record)
+
+
+def main(boot: Boot) -> NoReturn:
+    logging.basicConfig(handlers=[_Stderr()], format="%(message)s", level=logging.INFO)
+    if boot.mode == "check":
+        exit_now(_check(boot))
+    trio.run(_live, boot)
+
+
+def _check(boot: Boot) -> int:
+    try:
+        loaded = load(Sources(boot.config, boot.config_required), boot.state_dir)
+        config, addresses = loaded.config, loaded.addresses
+        site = find_site(config, boot.state_dir, KeeperCode(boot.state_dir).running_pid(), -1)
+        backend, support = choose(loaded.backends, config.cgroup, site)
+        check_required(config.cgroup, support)
+    except LoadError as error:
+        print(f"instard: {_shown(str(error))}", file=sys.stderr)
+        return 1
+    read = boot.config if boot.config in loaded.sources.files else f"no {boot.config}, so the defaults apply"
+    lines = [("ok", "config", read), *(("ok", "plugin", name) for name in config.plugins)]
+    lines += (("ok", "listen", f"{address} for {protocol}") for address, protocol in addresses.items())
+    tree, gpus = Tree(backend, loaded.backends[backend].roots(site)), GpuPool(loaded.gpus, config.gpus.enforce)
+    lines += ((each.level, each.subject, each.message) for each in diagnose(config, tree, support, gpus, None))
+    for level, subject, message in lines:
+        print(f"{level:<8} {subject:<8} {printable(message)}")
+    return int(any(level == "error" for level, _, _ in lines))
+
+
+def _shown(message: str) -> str:
+    return "\n".join(map(printable, message.rstrip().split("\n")))
+
+
+async def _live(boot: Boot) -> NoReturn:
+    link = Link(socket.socket(fileno=boot.link_fd)) if boot.mode == "candidate" else None
+    try:
+        async with trio.open_nursery() as nursery:
+            try:
+                parts = await (_succeed(boot, link, nursery) if link else _begin(boot, nursery))
+            except LoadError as error:
+                if isinstance(error, DamagedStore) and not link:
+                    log.error("cannot start: %s. It is now in %s; %s", error, set_aside(boot.state_dir), _AFTER_DAMAGE)
+                elif link:
+                    await link.send(Failed(error.reason, str(error).encode(errors="backslashreplace").decode()))
+                else:
+                    log.error("cannot start: %s", error)
+                exit_now(os.EX_CONFIG)
+            except ConnectionError as error:
+                log.error("giving up, as the old daemon is gone: %s", error.strerror)
+                exit_now(1)
+            except Exception:
+                crash()
+            try:
+                await reign(parts)
+            except Exception:
+                crash()
+            exit_now(0)
+    except BaseException:
+        crash()
+
+
+async def _begin(boot: Boot, nursery: trio.Nursery) -> Parts:
+    store = Store(boot.state_dir)
+    with store.database.readable():
+        if boot.mode == "start":
+            store.database.check()
+        # After a crash, the file on disk may hold a half-made edit.
+        applied = (store.history.generation() if store.database.exists else 0) if boot.mode == "restart" else None
+        parts = await _assemble(boot, store.history.sources(applied) if applied else None, store, nursery)
+        await start(parts, applied)
+    parts.front.serving()
+    tree = parts.trees.current
+    where = f"{boot.run_dir}/instar.sock, with cgroup backend {tree.backend}"
+    log.info("generation %d serves on %s", store.history.generation(), where)
+    return parts
+
+
+async def _succeed(boot: Boot, link: Link, nursery: trio.Nursery) -> Parts:
+    offer, _ = await link.receive()
+    assert isinstance(offer, Offer)
+    check_compatible(offer, boot.front_protocol)
+    store = Store(boot.state_dir)
+    with store.database.readable():
+        sources = None if offer.to is None else store.history.sources(offer.to)
+        parts = await _assemble(boot, sources, store, nursery)
+        if not offer.dry_run:
+            parts.ask_for_controllers()
+        _, support = parts.probe()
+        check_required(parts.config.cgroup, support)
+        jobs = parts.config.jobs
+        if problem := why_no_job_can_run(jobs, support) or parts.work.queue.why_defaults_never_fit(jobs):
+            raise LoadError("config", problem)
+        await Incoming(parts, link, offer).run()
+    return parts
+
+
+async def _assemble(boot: Boot, sources: Sources | None, store: Store, nursery: trio.Nursery) -> Parts:
+    loaded = load(sources or Sources(boot.config, boot.config_required), boot.state_dir)
+    logging.getLogger().setLevel(loaded.config.daemon.log_level.upper())
+    parts = Parts(boot, loaded, store, nursery)
+    gc.collect()
+    linux.release_free_memory()
+    gc.freeze()  # So that no collection walks all that we imported, least of all during a pause.
+    gc.enable()
+    nursery.start_soon(parts.front.watch)
+    await nursery.start(_receive_signals, parts)
+    return parts
+
+
+async def _receive_signals(parts: Parts, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        task_status.started()
+        async for _ in signals:
+            parts.front.beat()  # The front has just cut its patience short, in case we are stuck.
+            parts.stop.request()

@@ -1,0 +1,18 @@
+"""The two ways in which the daemon says no."""
+
+from typing import Any
+
+from instar._exchange import INTERFACE
+from instar.errors import CallError
+
+
+class LoadError(Exception):
+    """This generation cannot serve. `reason` is a metric label, so it comes from a small fixed set."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def refusal(name: str, message: str, /, **details: Any) -> CallError:
+    return CallError(f"{INTERFACE}.{name}", {**details, "message": message})

@@ -1,0 +1,17 @@
+"""The front: the one pid that a shell, a container or systemd watches.
+
+Its code changes only on a restart, so it is small, and its protocol changes only by addition. Daemons
+share one socket to it, on which they send JSON packets with an `op` and their `pid`:
+
+    candidate   I am a successor that `parent` started
+    serving     the first daemon is up
+    alive       restart me if I am silent for more than `within` seconds
+    promote     my generation is applied, so I am the daemon instead of `parent`
+    stopping    do not restart me, and exit with `status`
+
+The front never writes there, so the socket turns readable only when the front dies. Each SIGHUP becomes
+a byte in a second pipe, which only an idle daemon reads: one that arrives in mid-handoff, or between a
+crash and the restart, waits there.
+"""
+
+PROTOCOL = 1

@@ -1,0 +1,124 @@
+"""The new daemon as a process, seen from the old one."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+
+import trio
+
+from instard import linux
+from instard.daemon.boot import Boot
+from instard.handoff.link import Link
+from instard.jobs.outcome import signal_name
+
+_SHOWN_BYTES = 8 << 10
+_HELD_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+class Successor:
+    """Its stderr is captured while it loads, because a broken package cannot report on itself."""
+
+    @classmethod
+    async def start(cls, boot: Boot, command: list[str]) -> "Successor":
+        """From a thread, as waiting for the exec would be the longest pause of the handoff."""
+        made: list[Successor | OSError] = []
+        done, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+        def parent() -> None:
+            try:
+                made.append(successor := cls(boot, command))
+            except OSError as error:
+                made.append(error)
+                return
+            finally:
+                token.run_sync_soon(done.set)
+            successor._reaped.wait()  # The end of this thread would send the child its parent's death signal.
+
+        try:
+            threading.Thread(target=parent, daemon=True).start()
+        except RuntimeError:
+            raise OSError(0, "no thread can be started") from None
+        await done.wait()
+        if isinstance(made[0], OSError):
+            raise made[0]
+        return made[0]
+
+    def __init__(self, boot: Boot, command: list[str]) -> None:
+        self._reaped = threading.Event()
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self._ok, ok = os.pipe2(os.O_CLOEXEC)
+            self._output = linux.memory_file("instar-successor")
+            near, far = socket.socketpair()
+            self.link = Link(near)
+            stderr = os.dup(2)
+            for fd in (ok, stderr):
+                theirs.callback(os.close, fd)
+            for fd in (self._ok, self._output):
+                ours.callback(os.close, fd)
+            theirs.enter_context(far)
+            ours.callback(self.link.close)
+            fds = {"ok_fd": ok, "link_fd": far.fileno(), "stderr_fd": stderr}
+            argument = {
+                **json.loads(command[-1]),
+                **fds,
+                "mode": "candidate",
+                "parent": os.getpid(),
+                "rpc_fd": -1,
+            }
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_SIGNALS)
+            theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            self._process = subprocess.Popen(
+                [*command[:-1], json.dumps(argument)],
+                stderr=self._output,
+                pass_fds=[*fds.values(), boot.front_fd, boot.hangup_fd],
+                start_new_session=True,
+            )
+            self.pid = self._process.pid
+            self._pidfd = linux.open_pidfd(self.pid)
+            if self._pidfd is not None:
+                ours.callback(os.close, self._pidfd)
+            self._resources = ours.pop_all()
+
+    async def said_ok(self) -> bool:
+        await trio.lowlevel.wait_readable(self._ok)
+        return os.read(self._ok, 16) == b"ok\n"
+
+    def fate(self) -> str | None:
+        """How it ended, if it has. It is not reaped, so that the front can be the one to learn of it."""
+        if (result := os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is None:
+            return None
+        if result.si_code == os.CLD_EXITED:
+            return f"exited with status {result.si_status}"
+        return f"was killed by {signal_name(result.si_status)}"
+
+    async def ended(self) -> str:
+        """Not the end of the pipe or the link: a plugin's child may hold those open."""
+        while (fate := self.fate()) is None:
+            await (trio.sleep(0.02) if self._pidfd is None else trio.lowlevel.wait_readable(self._pidfd))
+        return fate
+
+    async def ask_for_stack(self) -> None:
+        size = os.fstat(self._output).st_size
+        os.kill(self.pid, signal.SIGUSR1)
+        with trio.move_on_after(0.5):
+            while os.fstat(self._output).st_size == size:
+                await trio.sleep(0.01)
+            await trio.sleep(0.05)  # It is written a few words at a time.
+
+    def output(self) -> str:
+        start = max(os.fstat(self._output).st_size - _SHOWN_BYTES, 0)
+        return os.pread(self._output, _SHOWN_BYTES, start).decode(errors="replace").strip()
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        os.kill(self.pid, signal.SIGKILL)
+
+    def reap(self) -> None:
+        self._process.poll()
+        self._resources.close()
+        self._reaped.set()

@@ -1,0 +1,1 @@
+"""Jobs: admitting them, driving them to their end, and the methods about them."""

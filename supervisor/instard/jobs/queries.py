@@ -1,0 +1,97 @@
+"""The methods that read jobs."""
+
+import contextlib
+from collections.abc import Callable
+
+import msgspec
+
+from instar import messages as m
+from instar.text import to_wire
+from instard import linux
+from instard.errors import refusal
+from instard.jobs.processes import Processes
+from instard.jobs.queue import Queue
+from instard.jobs.record import Record
+from instard.jobs.table import STARTED_STATES, JobTable, state_topic
+from instard.rpc.calls import Call, Wait
+from instard.store.events import EventLog
+
+_SCANNED_PER_PAGE = 2000
+_PAGE_BYTES = 1 << 20
+
+
+def find(table: JobTable, id: str) -> Record:
+    if (record := table.get(id)) is None:
+        raise refusal(
+            "NoSuchJob", f"there is no job {id}; `instar ps --all` lists those that have not been pruned", id=id
+        )
+    return record
+
+
+class Queries:
+    def __init__(self, table: JobTable, processes: Processes, queue: Queue, events: EventLog) -> None:
+        self._table = table
+        self._processes = processes
+        self._queue = queue
+        self._events = events
+
+    def _view(self, record: Record, explain: Callable[[Record], str | None]) -> m.Job:
+        """With what is true just now, and not stored."""
+        job = record.job
+        if job.state == "queued" or (job.array and job.state == "running" and "running" not in job.array.counts):
+            job.reason = explain((job.parent and self._table.get(job.parent)) or record)
+        elif job.state in STARTED_STATES and not record.measured and not job.array:
+            with contextlib.suppress(OSError):
+                job.usage = self._processes.group(record).usage()
+        return job
+
+    def get_job(self, call: Call, request: m.JobRequest) -> m.JobReply:
+        return m.JobReply(self._view(find(self._table, request.id), self._queue.explainer()))
+
+    def wait(self, call: Call, request: m.JobRequest) -> m.JobReply | Wait:
+        record = find(self._table, request.id)
+        return m.JobReply(record.job) if record.is_finished else Wait(state_topic(request.id))
+
+    def list_jobs(self, call: Call, request: m.ListJobsRequest) -> m.JobPage:
+        every_state = (*m.ACTIVE_STATES, *m.FINAL_STATES)
+        for state in set(request.states) - set(every_state):
+            raise refusal("InvalidRequest", f"{state[:50]!r} is not a state; choose from {', '.join(every_state)}")
+        if request.after is not None and not (request.after.isdecimal() and len(request.after) < 19):
+            raise refusal("InvalidRequest", "after must be the next of an earlier page")
+        states = set(request.states or (every_state if request.all else m.ACTIVE_STATES))
+        page, room = m.JobPage([], self._events.latest()), _PAGE_BYTES
+        unfinished = sorted(states) if states <= set(m.ACTIVE_STATES) else []
+        with self._table.scan(int(request.after or 0), unfinished) as found:
+            last, explain = None, self._queue.explainer()
+            for scanned, (seq, kind, body) in enumerate(found):
+                if len(page.jobs) == request.limit or room <= 0 or scanned == _SCANNED_PER_PAGE:
+                    page.next = str(last)
+                    break
+                last = seq
+                if kind == "task" and not request.tasks:
+                    continue
+                job = (record := msgspec.json.decode(body, type=Record)).job
+                is_theirs = request.user in (None, job.user, str(job.uid))
+                if job.state in states and is_theirs and request.labels.items() <= job.labels.items():
+                    page.jobs.append(self._view(record, explain))
+                    room -= len(body)
+        return page
+
+    def list_processes(self, call: Call, request: m.JobRequest) -> m.Processes:
+        record = find(self._table, request.id)
+        call.caller.require_owner(record.job.uid, f"list the processes of job {request.id}")
+        targets = self._table.members(request.id) if record.job.array else [record]
+        pids = [pid for each in targets if each.job.state in STARTED_STATES for pid in self._processes.pids(each)]
+        return m.Processes([process for process in map(_describe, pids) if process])
+
+
+def _describe(pid: int) -> m.Process | None:
+    if (stat := linux.process_stat(pid)) is None:
+        return None
+    try:
+        # Not cmdline: reading that waits for the process's memory, which its owner can hold up for ever.
+        with open(f"/proc/{pid}/comm", "rb") as file:
+            name = file.read().removesuffix(b"\n")
+    except OSError:
+        return None
+    return m.Process(pid, int(stat[1]), stat[0].decode(), to_wire(name))

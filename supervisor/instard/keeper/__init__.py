@@ -1,0 +1,37 @@
+"""The keeper: the parent of every job, because only a parent learns an exit status.
+
+It has no policy. It runs from an archive that the daemon builds of this folder and `SHARED_MODULES`,
+on the standard library alone. Its link carries JSON lines with an `op`, and changes only by addition.
+
+From the daemon:
+
+    attach   `epoch`: drop older links, and answer with `state`. With `holds_cgroups`, stay until every
+             exit is recorded: systemd would remove the empty scope, and with it the jobs' OOM counts
+    launch   start task `id`, unless it is known already; answered by `task`. In probation the keeper
+             may be older than the daemon, which must hold back a launch whose fields it would ignore
+    adopt    watch a process that the journal has lost; answered by `task`
+    report   answer with `task`
+    watch    answer with `output` once the log `id` has grown beyond `end`
+    hold     the attached reader of task `id` has reached `offset`
+    socket   keep the listener that comes with this message for `address`; with none, close it
+    drain    read the rest of an ended task's output, close it, and answer with `task`
+    forget   the daemon has recorded the end of task `id`; with `logs`, delete those too
+    input    write `data` at `offset` of the task's stdin, and perhaps `close` it; answered by `input`
+    resize   the task's `terminal`
+    upgrade  exec the archive that comes with this message
+    release  exit as soon as no task runs
+
+From the keeper:
+
+    state    who it is, the ids that are `running`, a report on each task that has `ended`, when each
+             became `ready`, and its `sockets`
+    no_room  the disk is full, so the launch of `id` was dropped
+    ready    task `id` has sent READY=1
+    task     a report, sent whenever a task starts or ends
+    output   see `watch`
+    input    the `offset` that stdin has reached, and whether it is `closed`
+"""
+
+PROTOCOL = 1
+SOCKET_NAME = "keeper.sock"
+SHARED_MODULES = ("__init__", "frames", "linux", "stderr")

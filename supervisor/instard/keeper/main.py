@@ -1,0 +1,246 @@
+"""The keeper's life: its start, its link to the daemon, its upgrade in place and its end."""
+
+import contextlib
+import functools
+import gc
+import json
+import os
+import signal
+import socket
+import struct
+import sys
+import time
+import traceback
+from typing import Any
+
+from instard import linux
+from instard.frames import Frames
+from instard.keeper import PROTOCOL, SOCKET_NAME
+from instard.keeper.loop import Loop
+from instard.keeper.tasks import Tasks
+from instard.stderr import say
+
+_IDLE_SECONDS = 30.0  # Long enough for the front to restart a crashed daemon.
+_SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+def command(python: str, archive: int, *arguments: str) -> list[str]:
+    return [python, "-I", "-S", "-Xutf8", f"/proc/self/fd/{archive}", "instar-keeper", *arguments]
+
+
+def main(version: str, code: str) -> int:
+    """Arguments: instar-keeper STATE_DIR [SNAPSHOT_FD]."""
+    state_dir, *snapshot_fd = sys.argv[2:]
+    os.set_inheritable(int(os.path.basename(sys.argv[0])), False)
+    folder = os.path.join(state_dir, "keeper")
+    if snapshot_fd:
+        with open(int(snapshot_fd[0])) as file:
+            snapshot = json.load(file)
+        for fd in snapshot["fds"]:
+            os.set_inheritable(fd, False)
+    elif os.fork() or (snapshot := claim(folder)) is None:
+        return 0
+    keeper = Keeper(state_dir, snapshot, {"version": version, "code": code})
+    os.dup2(2, 1)  # The daemon that started us waits for the end of our stdout.
+    keeper.run()
+    return 0
+
+
+def claim(folder: str) -> dict[str, Any] | None:
+    os.chdir(folder)  # Keeps the socket's address short.
+    lock = os.open("lock", os.O_RDWR | os.O_CREAT, 0o600)
+    if linux.try_lock(lock) is not None:
+        return None
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(SOCKET_NAME)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(SOCKET_NAME)
+    listener.listen()
+    os.chdir("/")
+    return {"lock": lock, "listener": listener.detach(), "epoch": 0}
+
+
+class Keeper:
+    def __init__(self, state_dir: str, snapshot: dict[str, Any], identity: dict[str, str]) -> None:
+        linux.set_process_name("instar-keeper")
+        linux.become_subreaper()
+        linux.reset_libc_signals()
+        self._hello = {
+            **identity,
+            "protocol": PROTOCOL,
+            "pid": os.getpid(),
+            "fd_limit": linux.raise_fd_limit(),
+        }
+        self._state_dir = state_dir
+        self._lock: int = snapshot["lock"]
+        self._epoch: int = snapshot["epoch"]
+        self._listener = socket.socket(fileno=snapshot["listener"])
+        self._listener.setblocking(False)
+        self._link: Frames | None = None
+        self._link_is_full = False
+        self._alone_since = time.monotonic()
+        self._released = self._terminated = self._holds_cgroups = False
+        self._loop = Loop()
+        self._loop.watch(self._listener.fileno(), self._accept)
+        self._loop.later(_IDLE_SECONDS, lambda: None)
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._loop.watch(self._signals, self._on_signals)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for signum in _SIGNALS:
+            signal.signal(signum, lambda *_: None)
+        folder, logs = os.path.join(state_dir, "keeper"), os.path.join(state_dir, "logs")
+        self._tasks = Tasks(folder, logs, self._loop, self._send)
+        self._tasks.sockets.listening = snapshot.get("sockets", {})
+        if "tasks" in snapshot:
+            self._tasks.resume(snapshot["tasks"])
+        else:
+            self._tasks.recover()
+
+    def run(self) -> None:
+        gc.collect()
+        linux.release_free_memory()  # What compiling left. Each fork would copy its page tables.
+        gc.freeze()  # Or a collection in a child would copy every page.
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        self._tasks.reap()
+        while self._is_needed():
+            try:
+                self.turn()
+            except Exception:
+                # Dying would cost every exit status. The daemon sorts things out when it attaches again.
+                say("keeper", "error", traceback.format_exc())
+                self._drop(self._link)
+                time.sleep(0.1)
+
+    def turn(self) -> None:
+        self._loop.turn()
+        self._flush()
+
+    def _is_needed(self) -> bool:
+        if self._tasks.any_running():
+            return True
+        if self._holds_cgroups and self._tasks.any_unrecorded() and not self._terminated:
+            return True
+        if self._terminated or self._released:
+            return False
+        return self._link is not None or time.monotonic() - self._alone_since < _IDLE_SECONDS
+
+    def _on_signals(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            # When the host shuts down, the jobs get SIGTERM too. Stay, and record how they end.
+            if signal.SIGTERM in os.read(self._signals, 4096):
+                self._terminated = True
+                self._tasks.mark_halt()
+        self._tasks.reap()
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if uid == os.geteuid():
+            self._loop.watch(sock.fileno(), functools.partial(self._read, Frames(sock)))
+        else:
+            sock.close()
+
+    def _read(self, link: Frames) -> None:
+        try:
+            frames = link.receive()
+        except ConnectionError:
+            self._drop(link)
+            return
+        for frame in frames:
+            message = json.loads(frame)
+            if message["op"] == "attach" and message["epoch"] >= self._epoch:
+                self._holds_cgroups = message.get("holds_cgroups", False)
+                self._attach(link, message["epoch"])
+            elif link is not self._link:
+                self._drop(link)
+                return
+            else:
+                fds = link.take_fds(message.get("fds", 0))
+                try:
+                    self._obey(message, fds)
+                finally:
+                    for fd in fds:
+                        os.close(fd)
+
+    def _attach(self, link: Frames, epoch: int) -> None:
+        self._drop(self._link)
+        self._link, self._epoch, self._link_is_full, self._released = link, epoch, False, False
+        sockets = self._tasks.sockets.listening
+        state = {"op": "state", **self._hello, **self._tasks.state(), "sockets": list(sockets), "fds": len(sockets)}
+        link.queue(json.dumps(state).encode(), [os.dup(fd) for fd in sockets.values()])
+
+    def _obey(self, message: dict[str, Any], fds: list[int]) -> None:
+        match message["op"]:
+            case "launch":
+                self._tasks.launch(message, fds)
+            case "adopt":
+                self._tasks.adopt(message["task"])
+            case "report":
+                self._tasks.report(message["id"])
+            case "watch":
+                self._tasks.outputs.watch(message["id"], message["end"])
+            case "hold":
+                self._tasks.hold(message["id"], message["offset"])
+            case "socket":
+                self._tasks.sockets.keep(message["address"], fds.pop() if fds else None)
+            case "drain":
+                self._tasks.drain(message["id"])
+            case "forget":
+                self._tasks.forget(message["id"], logs=message.get("logs", False))
+            case "input":
+                self._tasks.feed(message)
+            case "resize":
+                self._tasks.inputs.resize(message["id"], *message["terminal"])
+            case "upgrade":
+                self._upgrade(message["python"], fds[0])
+            case "release":
+                self._released = True
+
+    def _send(self, message: dict[str, Any]) -> None:
+        if self._link:
+            self._link.queue(json.dumps(message).encode())
+
+    def _flush(self) -> None:
+        if self._link:
+            try:
+                is_full = not self._link.flush()
+            except OSError:
+                return  # The link is readable too, and may hold the daemon's last words.
+            if is_full != self._link_is_full:
+                self._link_is_full = is_full
+                self._loop.want_write(self._link.sock.fileno(), is_full)
+
+    def _drop(self, link: Frames | None) -> None:
+        if link:
+            self._loop.unwatch(link.sock.fileno())
+            link.close()
+            if link is self._link:
+                self._link, self._alone_since = None, time.monotonic()
+                self._loop.later(_IDLE_SECONDS, lambda: None)
+
+    def snapshot(self) -> dict[str, Any]:
+        tasks, fds = self._tasks.export()
+        own = {"lock": self._lock, "listener": self._listener.fileno()}
+        sockets = self._tasks.sockets.listening
+        fds += (*own.values(), *sockets.values())
+        return {**own, "epoch": self._epoch, "tasks": tasks, "sockets": sockets, "fds": fds}
+
+    def _upgrade(self, python: str, archive: int) -> None:
+        """exec keeps our children. The link closes, and the daemon attaches to the new code."""
+        snapshot = self.snapshot()
+        fds = snapshot["fds"]
+        with open(linux.memory_file("instar-keeper-snapshot"), "w+") as file:
+            json.dump(snapshot, file)
+            file.seek(0)
+            signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+            try:
+                for fd in (*fds, archive, file.fileno()):
+                    os.set_inheritable(fd, True)
+                os.execv(python, command(python, archive, self._state_dir, str(file.fileno())))
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, ())
+                for fd in fds:
+                    os.set_inheritable(fd, False)

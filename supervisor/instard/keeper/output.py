@@ -1,0 +1,147 @@
+"""A task's output: a FIFO for each stream, copied into a log. The instances of a service share one log.
+
+The task holds its end read-write, so it gets no SIGPIPE while there is no keeper, and the next keeper
+reads on. A log exists only once there is something in it.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from instard.keeper import logs
+from instard.keeper.loop import Loop
+from instard.stderr import say
+
+Task = dict[str, Any]
+STREAMS = ("out", "err")
+_DRAIN_BYTES = 2 << 20  # Twice what a pipe can hold. Bounded, as a writer may be left.
+_DEFAULT_CAP = 1 << 20
+_HOLD_SECONDS = 60.0
+
+
+class Outputs:
+    def __init__(self, folder: str, logs_folder: str, loop: Loop, send: Callable[[dict[str, Any]], None]) -> None:
+        self.fifos = os.path.join(folder, "fifos")
+        self._logs = logs_folder
+        self._loop = loop
+        self._send = send
+        self._open: dict[str, dict[str, int]] = {}
+        self._writers: dict[str, logs.Writer] = {}
+        self._watched: set[str] = set()
+        self._paused: set[int] = set()
+        self._failing = False
+        os.makedirs(self.fifos, exist_ok=True)
+
+    def create(self, task: Task, stream: str, uid: int) -> int:
+        """Returns the task's end."""
+        path = f"{self.fifos}/{task['id']}.{stream}"
+        try:
+            os.mkfifo(path, 0o600)
+        except FileExistsError:
+            os.unlink(path)
+            os.mkfifo(path, 0o600)
+        if uid != os.geteuid():
+            os.chown(path, uid, -1)  # Or the task could not open /dev/stdout.
+        self.adopt(task, stream, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        return os.open(path, os.O_RDWR)
+
+    def reopen(self, task: Task) -> None:
+        for stream in STREAMS:
+            with contextlib.suppress(FileNotFoundError):
+                self.adopt(task, stream, os.open(f"{self.fifos}/{task['id']}.{stream}", os.O_RDONLY | os.O_NONBLOCK))
+
+    def adopt(self, task: Task, stream: str, fd: int) -> None:
+        self._open.setdefault(task["id"], {})[stream] = fd
+        self._loop.watch(fd, functools.partial(self._on_readable, task, stream))
+
+    def fds(self, id: str) -> dict[str, int]:
+        return self._open.get(id, {})
+
+    def writer(self, name: str) -> logs.Writer:
+        if name not in self._writers:
+            self._writers[name] = logs.Writer(f"{self._logs}/{name}")
+        return self._writers[name]
+
+    def watch(self, name: str, end: int) -> None:
+        if self.writer(name).end > end:
+            self._send({"op": "output", "id": name, "end": self.writer(name).end})
+        else:
+            self._watched.add(name)
+
+    def drain(self, task: Task, *, close: bool) -> None:
+        """Store what is in the FIFOs. Without `close`, one that still has a writer stays open."""
+        self.hold(task, None)
+        for stream in list(self.fds(task["id"])):
+            left = _DRAIN_BYTES
+            while left > 0 and (moved := self._pump(task, stream)):
+                left -= moved
+            if close and stream in self.fds(task["id"]):
+                self._close(task["id"], stream)
+
+    def forget(self, task: Task, *, delete: bool) -> None:
+        self.drain(task, close=True)
+        self._writers.pop(_log_of(task), None)
+        self._watched.discard(task["id"])
+        if delete:
+            logs.delete(f"{self._logs}/{task['id']}")
+
+    def hold(self, task: Task, offset: int | None) -> None:
+        """Make the task wait, rather than delete what comes after `offset`."""
+        task["hold"] = offset
+        for stream, fd in self.fds(task["id"]).items():
+            if fd in self._paused:
+                self._paused.remove(fd)
+                self._loop.watch(fd, functools.partial(self._on_readable, task, stream))
+
+    def _on_readable(self, task: Task, stream: str) -> None:
+        held = task.get("hold")
+        if held is None or self.writer(_log_of(task)).end - held < task["cap"] // 2:
+            self._pump(task, stream)
+            return
+
+        def give_up() -> None:
+            if task["hold"] == held:  # Its reader has gone, and the work comes first.
+                self.hold(task, None)
+
+        self._paused.add(fd := self._open[task["id"]][stream])
+        self._loop.unwatch(fd)
+        self._loop.later(_HOLD_SECONDS, give_up)
+
+    def _pump(self, task: Task, stream: str) -> int:
+        name, cap = _log_of(task), task.get("cap", _DEFAULT_CAP)
+        try:
+            data = os.read(self._open[task["id"]][stream], logs.entry_bytes(cap))
+        except BlockingIOError:
+            return 0
+        except OSError:
+            data = b""  # How a terminal says that its other side is closed.
+        if not data:
+            self._close(task["id"], stream)
+            return 0
+        number, index = (int(task["id"]), task["index"]) if task.get("log") else (0, 0)
+        try:
+            self.writer(name).append(data, cap, number, index, STREAMS.index(stream))
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                say("keeper", "error", f"cannot write the log of {name}: {error.strerror}; dropping output until I can")
+            self._failing, task["dropped"] = True, task.get("dropped", 0) + len(data)
+        if name in self._watched:
+            self._watched.remove(name)
+            self._send({"op": "output", "id": name})
+        return len(data)
+
+    def _close(self, id: str, stream: str) -> None:
+        fd = self._open[id].pop(stream)
+        if not self._open[id]:
+            del self._open[id]
+        self._loop.unwatch(fd)
+        os.close(fd)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{self.fifos}/{id}.{stream}")
+
+
+def _log_of(task: Task) -> str:
+    return str(task.get("log") or task["id"])

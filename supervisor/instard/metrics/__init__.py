@@ -1,0 +1,1 @@
+"""Prometheus metrics, kept as plain numbers so that they can cross a handoff."""

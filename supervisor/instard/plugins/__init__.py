@@ -1,0 +1,1 @@
+"""Finding plugins, collecting what they offer, and running it."""

@@ -1,0 +1,47 @@
+"""Listening addresses: `host:port`, or the path of a Unix socket."""
+
+import contextlib
+import errno
+import os
+import re
+import socket
+import stat
+
+from instar._places import ShortAddress
+
+
+def parse_address(text: str, folder: str) -> str:
+    """The one spelling by which generations recognise a listener. Raises ValueError."""
+    text = text.removeprefix("unix:") if "/" in text else text
+    if "/" in text and "://" not in text:
+        return os.path.abspath(os.path.join(folder, text))
+    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):([0-9]{1,5})", text)
+    if not match or not 0 < int(match[2]) < 65536:
+        raise ValueError(f"{text!r} is not an address: write 127.0.0.1:9741, 0.0.0.0:9741, [::1]:9741 or ./a.sock")
+    try:
+        family, *_, address = socket.getaddrinfo(match[1].strip("[]"), None, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise ValueError(f"cannot resolve the host {match[1]}") from None
+    host = "127.0.0.1" if match[1] == "localhost" else str(address[0])
+    return f"[{host}]:{int(match[2])}" if family == socket.AF_INET6 and ":" in host else f"{host}:{int(match[2])}"
+
+
+def listen(address: str, backlog: int = 1024) -> socket.socket:
+    if address.startswith("/"):
+        return _listen_unix(address, backlog)
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    return socket.create_server((host.strip("[]"), int(port)), family=family, backlog=backlog)
+
+
+def _listen_unix(path: str, backlog: int) -> socket.socket:
+    with ShortAddress(path) as address, contextlib.ExitStack() as on_failure:
+        with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(address) == errno.ECONNREFUSED:
+                os.unlink(path)  # Left by a daemon that was killed.
+        sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        sock.bind(address)
+        sock.listen(backlog)
+        on_failure.pop_all()
+        return sock

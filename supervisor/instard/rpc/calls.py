@@ -1,0 +1,46 @@
+"""What a method is given, and what it may return.
+
+A method is called again and again until it returns a reply, perhaps by another generation each time.
+It keeps what it must remember in `call.progress`, as JSON data.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from msgspec import Struct
+
+from instard.rpc.access import Caller
+
+
+class Call(Struct):
+    caller: Caller
+    more: bool
+    progress: dict[str, Any]
+
+
+class Wait(Struct):
+    """Call me again when `topic` is notified. With `outlives_peer`, also if the caller has hung up."""
+
+    topic: Hashable
+    outlives_peer: bool = False
+
+
+class More(Struct):
+    """Send these replies of a stream, which may be none, and call me again."""
+
+    replies: list[Any]
+
+
+Handler = Callable[[Call, Any], object]
+
+
+class Method(Struct):
+    request: type[Struct]
+    handler: Handler
+    admins_only: bool = False
+
+
+class Interface(Struct):
+    name: str
+    description: str
+    methods: dict[str, Method]

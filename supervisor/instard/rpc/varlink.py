@@ -1,0 +1,190 @@
+"""Varlink: JSON objects, each ended by NUL, answered in order."""
+
+import logging
+import re
+import sqlite3
+from typing import Any
+
+import msgspec
+
+from instar import __version__
+from instar.errors import CallError
+from instar.messages import Nothing, Request
+from instard.errors import refusal
+from instard.metrics.registry import Registry
+from instard.rpc.access import Gate
+from instard.rpc.calls import Call, Interface, Method, More, Wait
+from instard.rpc.connection import Connection
+
+log = logging.getLogger(__name__)
+
+MAX_REQUEST_BYTES = 2 << 20
+SERVICE = "org.varlink.service"
+GRANTED = "granted"  # In a call's progress: it has had its effect, so the caller is owed the outcome.
+ANSWER = "answer"  # In a call's progress: its finished reply, which any generation can send.
+
+_SERVICE_DESCRIPTION = """\
+interface org.varlink.service
+
+method GetInfo() -> (vendor: string, product: string, version: string, url: string, interfaces: []string)
+
+method GetInterfaceDescription(interface: string) -> (description: string)
+
+error InterfaceNotFound (interface: string)
+
+error MethodNotFound (method: string)
+
+error MethodNotImplemented (method: string)
+
+error InvalidParameter (parameter: string)
+
+error PermissionDenied ()
+
+error ExpectedMore ()
+"""
+
+
+class _Envelope(msgspec.Struct):
+    method: str
+    parameters: dict[str, Any] | None = None
+    more: bool | None = None
+    oneway: bool | None = None
+
+
+class _DescriptionRequest(Request):
+    interface: str
+
+
+_decode = msgspec.json.Decoder(_Envelope).decode
+_encode = msgspec.json.Encoder().encode
+
+
+def encode_reply(parameters: object) -> bytes:
+    return _encode({"parameters": parameters})
+
+
+def encode_error(error: CallError) -> bytes:
+    return _encode({"error": error.name, "parameters": error.parameters})
+
+
+class Varlink:
+    max_request_bytes = MAX_REQUEST_BYTES
+
+    def __init__(self, gate: Gate, registry: Registry) -> None:
+        self._gate = gate
+        self._interfaces: dict[str, Interface] = {}
+        self._calls = registry.counter("instar_rpc_calls_total", "Finished calls.", ["method", "result"])
+        self._refused = registry.counter("instar_rpc_connections_refused_total", "Connections turned away.")
+        methods = {
+            "GetInfo": Method(Nothing, self._get_info),
+            "GetInterfaceDescription": Method(_DescriptionRequest, self._get_description),
+        }
+        self.add(Interface(SERVICE, _SERVICE_DESCRIPTION, methods))
+
+    def add(self, interface: Interface) -> None:
+        self._interfaces[interface.name] = interface
+
+    def turn_away(self, uid: int, own: int, everyones: int) -> bytes | None:
+        try:
+            self._gate.admit(uid, own, everyones)
+        except CallError as error:
+            self._refused.inc()
+            return encode_error(error) + b"\0"
+        return None
+
+    def advance(self, connection: Connection) -> bool:
+        state = connection.state
+        if state.call is None:
+            if (end := state.unread.find(0, 0, MAX_REQUEST_BYTES + 1)) < 0:
+                if len(state.unread) > MAX_REQUEST_BYTES:
+                    self._hang_up(connection, refusal("LimitExceeded", "a request is at most 2 MiB"))
+                return False
+            state.call = bytes(state.unread[:end])
+            del state.unread[: end + 1]
+        try:
+            envelope: _Envelope = connection.parsed or _decode(state.call)
+        except (ValueError, RecursionError) as error:
+            problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            self._hang_up(connection, refusal("InvalidRequest", f"this is not a Varlink call: {problem}"))
+            return False
+        connection.parsed = envelope
+        return self._step(connection, envelope)
+
+    def _step(self, connection: Connection, envelope: _Envelope) -> bool:
+        state, label, result = connection.state, "unknown", "ok"
+        try:
+            if ANSWER in state.progress:
+                frame, label, result = state.progress[ANSWER]
+                frame = frame.encode()
+            else:
+                method = self._find(envelope.method)
+                label = envelope.method
+                outcome = self._invoke(method, envelope, state.uid, state.progress)
+                if isinstance(outcome, Wait):
+                    connection.topic, connection.outlives_peer = outcome.topic, outcome.outlives_peer
+                    return False
+                if isinstance(outcome, More):
+                    for reply in outcome.replies:
+                        state.unsent += _encode({"continues": True, "parameters": reply}) + b"\0"
+                    connection.outlives_peer = False
+                    return not connection.gone
+                frame = encode_reply(outcome)
+        except Exception as error:
+            frame, result = encode_error(as_call_error(error, envelope.method)), "error"
+        if not envelope.oneway:
+            state.unsent += frame + b"\0"
+        self._calls.inc(label, result)
+        state.call, state.progress, connection.parsed = None, {}, None
+        return True
+
+    def _find(self, name: str) -> Method:
+        interface, _, member = name.rpartition(".")
+        if (method := self._interface(interface).methods.get(member)) is None:
+            raise CallError(f"{SERVICE}.MethodNotFound", {"method": name[:256]})
+        return method
+
+    def _interface(self, name: str) -> Interface:
+        if name not in self._interfaces:
+            raise CallError(f"{SERVICE}.InterfaceNotFound", {"interface": name[:256]})
+        return self._interfaces[name]
+
+    def _invoke(self, method: Method, envelope: _Envelope, uid: int, progress: dict[str, Any]) -> object:
+        caller = self._gate.identify(uid)  # At every step, so a stream ends when its access does.
+        if not progress.get(GRANTED):
+            self._gate.require_user(caller)
+            if method.admins_only:
+                caller.require_admin(f"call {envelope.method.rpartition('.')[2]}")
+        given = {name: value for name, value in (envelope.parameters or {}).items() if value is not None}
+        try:
+            request = msgspec.convert(given, method.request)
+        except msgspec.ValidationError as error:
+            named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)", str(error))
+            parameter, problem = named[1][:256] if named else "parameters", str(error).partition(" - at `")[0]
+            problem = problem.replace("`str` of length", "text of length").replace("`", "")[:512]
+            details = {"parameter": parameter, "message": f"invalid {parameter}: {problem[0].lower()}{problem[1:]}"}
+            raise CallError(f"{SERVICE}.InvalidParameter", details) from None
+        return method.handler(Call(caller, bool(envelope.more and not envelope.oneway), progress), request)
+
+    def _hang_up(self, connection: Connection, error: CallError) -> None:
+        state = connection.state
+        state.unsent += encode_error(error) + b"\0"
+        state.call, state.closing = None, True
+        state.unread.clear()
+        self._calls.inc("unknown", "error")
+
+    def _get_info(self, call: Call, request: Nothing) -> object:
+        about = {"vendor": "instar", "product": "instard", "version": __version__, "url": ""}
+        return {**about, "interfaces": list(self._interfaces)}
+
+    def _get_description(self, call: Call, request: _DescriptionRequest) -> object:
+        return {"description": self._interface(request.interface).description}
+
+
+def as_call_error(error: BaseException, method: str) -> CallError:
+    if isinstance(error, CallError):
+        return error
+    if isinstance(error, sqlite3.Error):
+        log.error("%s failed: the store says: %s", method, error)
+        return refusal("Unavailable", f"nothing was changed, because the store says: {error}")
+    log.error("%s failed", method, exc_info=error)
+    return refusal("InternalError", f"{method} failed with {type(error).__name__}; the daemon's log has more")

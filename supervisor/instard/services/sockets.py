@@ -1,0 +1,61 @@
+"""The sockets that services listen on. The keeper and the daemon both hold them, so either can die."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterable, Mapping
+
+from instard.config.services import Service as Settings
+from instard.errors import LoadError
+from instard.jobs.keeper_link import KeeperLink
+from instard.rpc.addresses import listen
+
+
+class Sockets:
+    def __init__(self, keeper: KeeperLink) -> None:
+        self._keeper = keeper
+        self.fds: dict[str, int] = {}  # Never wrapped or made non-blocking: the instances share that flag.
+
+    def adopt(self, address: str, fd: int) -> None:
+        if self.fds.setdefault(address, fd) != fd:
+            os.close(fd)
+
+    def on_attach(self, theirs: Mapping[str, int]) -> None:
+        for address, fd in theirs.items():
+            self.adopt(address, fd)
+        for address in self.fds:
+            self._share(address)
+
+    def _share(self, address: str) -> None:
+        self._keeper.send({"op": "socket", "address": address}, [os.dup(self.fds[address])])
+
+    def open(self, settings: Settings, inherited: Iterable[str] = ()) -> None:
+        for address in sorted(set(settings.listen) - {*self.fds, *inherited}):
+            umask = os.umask(0o777 & ~settings.socket_mode)  # chmod would follow a link that took its place.
+            try:
+                self.fds[address] = listen(address, backlog=4096).detach()
+            except OSError as error:
+                cause = os.strerror(error.errno) if error.errno else error
+                fix = "; if the service itself holds it, `instar stop` it first, and `instar start` it afterwards"
+                raise LoadError(
+                    "listen", f"cannot listen on {address}: {cause}{fix * (error.errno == errno.EADDRINUSE)}"
+                ) from None
+            finally:
+                os.umask(umask)
+            self._share(address)
+
+    def set_mode(self, settings: Settings) -> None:
+        for address in (each for each in settings.listen if each.startswith("/") and each in self.fds):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                stack.callback(os.close, fd := os.open(address, os.O_PATH | os.O_NOFOLLOW))
+                if stat.S_ISSOCK(os.fstat(fd).st_mode) and stat.S_IMODE(os.fstat(fd).st_mode) != settings.socket_mode:
+                    os.chmod(f"/proc/self/fd/{fd}", settings.socket_mode)
+
+    def keep_only(self, addresses: Iterable[str]) -> None:
+        for address in set(self.fds) - set(addresses):
+            os.close(self.fds.pop(address))
+            self._keeper.send({"op": "socket", "address": address})
+            with contextlib.suppress(OSError):
+                if address.startswith("/") and stat.S_ISSOCK(os.lstat(address).st_mode):
+                    os.unlink(address)

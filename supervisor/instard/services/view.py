@@ -1,0 +1,67 @@
+"""A service as clients and scrapers see it."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from instar import messages as m
+from instar._units import format_duration
+from instard.jobs.table import JobTable
+from instard.services.state import Service, ServiceTable, Slot
+from instard.store.tallies import Tallies
+
+_WORST_FIRST = ("failed", "backoff", "suspended", "waiting", "starting", "stopping", "running", "exited")
+
+
+def _ready(service: Service) -> int:
+    return len({slot.index for slot in service.slots if slot.is_ready})
+
+
+def describe(service: Service, jobs: JobTable) -> m.Service:
+    slots = sorted(service.slots, key=lambda slot: (slot.index, slot.release))
+    instances, target = [_instance(service, slot, jobs) for slot in slots], service.live or service.next
+    worst = min(instances, key=lambda instance: _WORST_FIRST.index(instance.state), default=None)
+    state, reason = (
+        (worst.state, worst.reason) if worst else ("waiting" if target and target.wanted else "stopped", None)
+    )
+    if service.roll:
+        state = "deploying"
+    elif target and not target.wanted:
+        reason = f"stopped by {target.stopped_by}" if target.stopped_by else "scaled to 0"
+    wanted, cwd, listen = (target.wanted, target.cwd, target.settings.listen) if target else (0, None, [])
+    return m.Service(service.name, state, wanted, _ready(service), instances, listen, cwd, reason)
+
+
+def _instance(service: Service, slot: Slot, jobs: JobTable) -> m.Instance:
+    record, reason = jobs.get(slot.job) if slot.job else None, slot.problem
+    if record and record.job.state == "suspended":
+        state, reason = "suspended", record.job.reason
+    elif record and (record.stop or record.exit):
+        state, reason = "stopping", record.job.reason
+    elif record:
+        state = "running" if slot.settled else "starting"
+    elif slot.status is not None:
+        state = "failed" if slot.status else "exited"
+    elif slot.last:
+        state, reason = "backoff", f"{reason}; next try in {format_duration(max(slot.retry_at - time.monotonic(), 0))}"
+    else:
+        state, reason = "waiting", f"waits for {service.waits_for or 'the old instances to stop'}"
+    pid, started_at = (record.job.pid, record.job.started_at) if record else (None, None)
+    return m.Instance(slot.index, state, slot.restarts, slot.job or slot.last, pid, started_at, reason)
+
+
+def collect(services: ServiceTable, tallies: Tallies) -> Iterator[Metric]:
+    wanted = GaugeMetricFamily("instar_service_instances_wanted", "Instances that should run.", labels=["service"])
+    ready = GaugeMetricFamily("instar_service_instances_ready", "Instances that are ready.", labels=["service"])
+    restarts = CounterMetricFamily("instar_service_restarts_total", "Instances started again.", labels=["service"])
+    counts = tallies.all("service restarts")
+    for service in services.all():
+        wanted.add_metric([service.name], service.live.wanted if service.live else 0)
+        ready.add_metric([service.name], _ready(service))
+        restarts.add_metric([service.name], counts.get(service.name, 0))
+    deploys = CounterMetricFamily("instar_service_deploys_total", "All-or-nothing changes.", labels=["result"])
+    for result, verdict in (("success", "applied"), ("rolled_back", "rolled_back")):
+        deploys.add_metric([result], tallies.get("deploys", verdict))
+    yield from (wanted, ready, restarts, deploys)

@@ -1,0 +1,20 @@
+"""Numbers that change in the same transaction as what they count, and so survive a crash exactly."""
+
+from instard.store.database import Database
+
+
+class Tallies:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def add(self, name: str, label: str, amount: float = 1) -> None:
+        self._db.write(
+            "INSERT INTO tallies VALUES (?, ?, ?) ON CONFLICT (name, label) DO UPDATE SET value = value + ?",
+            *(name, label, amount, amount),
+        )
+
+    def get(self, name: str, label: str) -> float:
+        return self._db.value("SELECT value FROM tallies WHERE name = ? AND label = ?", name, label) or 0
+
+    def all(self, name: str) -> dict[str, float]:
+        return dict(self._db.rows("SELECT label, value FROM tallies WHERE name = ?", name))
