@@ -1,0 +1,1 @@
+"""The `instar` command. Its modules are private. It imports little, and late, because it starts often."""

@@ -1,0 +1,3 @@
+from instarctl.main import main
+
+raise SystemExit(main())

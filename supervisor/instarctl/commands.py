@@ -1,0 +1,44 @@
+"""Every command: the module that has it, what it does, and an example.
+
+That module has a function of the command's name and, if it takes arguments, `NAME_arguments`. The
+function for a keyword is `NAME_`.
+"""
+
+COMMANDS = {
+    "submit": ("launch", "queue a job and print its id", "submit --time 2h --memory 4G -- ./train.sh"),
+    "run": ("attached", "run a job attached; Ctrl-C cancels it", "run --cpus 2 -- make -j2"),
+    "ps": ("listing", "list jobs", "ps --all --label team=ml"),
+    "show": ("listing", "show all about a job", "show 12"),
+    "logs": ("logs", "write a job's or a service's output", "logs -f --tail 20 web"),
+    "wait": ("control", "wait for jobs, and exit with their status", "wait 12 13"),
+    "cancel": ("control", "end jobs: SIGTERM, a grace, SIGKILL", "cancel --grace 30s 12"),
+    "signal": ("control", "send a signal to jobs", "signal USR1 12"),
+    "update": ("control", "change a job's limits or time", "update 12 --memory 8G --time 4h"),
+    "suspend": ("control", "freeze jobs, and return once they are frozen", "suspend 12"),
+    "resume": ("control", "thaw jobs, if the preresume hooks accept", "resume 12"),
+    "pids": ("listing", "list every process of a job", "pids 12"),
+    "usage": ("listing", "sum up what finished jobs have used", "usage --since 30d --by user --csv"),
+    "events": ("listing", "follow what happens", "events --cursor 0 --json"),
+    "services": ("services", "list services", "services web"),
+    "start": ("services", "start services, and return once they are ready", "start web worker"),
+    "stop": ("services", "stop services, until they are started", "stop worker"),
+    "restart": ("services", "replace the instances of services, or roll back", "restart web worker"),
+    "scale": ("services", "set the number of a service's instances", "scale worker 4"),
+    "import": ("supervisord", "print our config for a supervisord.conf", "import supervisord supervisord.conf"),
+    "status": ("node", "show the daemon", "status --json"),
+    "drain": ("node", "start no more jobs", "drain --reason 'new driver' --wait"),
+    "undrain": ("node", "start jobs again", "undrain"),
+    "reconfigure": ("node", "hand over to a fresh daemon, or roll back", "reconfigure --dry-run"),
+    "history": ("node", "list starts and reconfigures", "history --limit 5"),
+    "metrics": ("node", "print the Prometheus metrics", "metrics"),
+    "doctor": ("node", "say what is enforced here, and how to fix what is not", "doctor"),
+    "shutdown": ("node", "stop the daemon, and leave jobs running", "shutdown --kill"),
+    "bridge": ("bridge", "speak Varlink on stdin and stdout, for --host", "bridge"),
+    "relay": ("bridge", "run one request, for --nodelist (private)", "relay"),
+    "completion": ("completion", "print the completion script for a shell", "completion bash >> ~/.bash_completion"),
+}
+PRIVATE = ("relay",)
+ALIASES = {"reload": "reconfigure"}
+
+# They exit with a job's status, so a failure of ours needs a status that jobs rarely have.
+EXITS_AS_JOB = ("run", "wait")

@@ -1,0 +1,124 @@
+"""wait, cancel, signal, update, suspend and resume."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+
+from instar._outcome import exit_status
+from instar.errors import CallError
+from instar.text import printable, to_wire
+from instarctl import values
+from instarctl.output import Progress, UsageError, complain, describe_counts, print_json
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from instar._channel import Channel
+
+
+def _speaks_for_itself(job: dict[str, Any]) -> bool:
+    """It exited by itself, with a status that a failed launch does not have."""
+    return bool(job["state"] == "failed" and job["exitCode"] not in (None, 0, 126, 127))
+
+
+def report(job: dict[str, Any], *, as_json: bool, always: bool) -> int:
+    if as_json:
+        print_json(job)
+    elif job["state"] != "succeeded" and (always or not _speaks_for_itself(job)):
+        complain(f"job {job['id']} {job['state']}: {job['reason']}")
+    return exit_status(job["state"], job["exitCode"], job["signal"])
+
+
+def _add_ids(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ids", nargs="+", type=to_wire, metavar="ID")
+
+
+def _for_each(channel: Channel, options: argparse.Namespace, method: str, **parameters: object) -> int:
+    """One bad id does not spare the others."""
+    status = 0
+    for id in options.ids:
+        try:
+            reply = channel.call(method, id=id, **parameters)
+        except CallError as error:
+            complain(str(error))
+            status = 1
+            continue
+        if options.json:
+            print_json({**reply.pop("job"), **reply})
+        elif "processes" in reply:
+            count, job = reply["processes"], reply["job"]
+            print(printable(f"job {id}: {count} process{'es' * (count != 1)} {job['reason'] or 'suspended'}"))
+    return status
+
+
+wait_arguments = _add_ids
+
+
+def wait(channel: Channel, options: argparse.Namespace) -> int:
+    for id in options.ids[1:]:
+        channel.call("GetJob", id=id)  # A typing error should not show only after nine days.
+    statuses = []
+    for id in options.ids:
+        if sys.stderr.isatty() and not options.json:
+            _show_progress(channel, id)
+        statuses.append(report(channel.call("Wait", id=id)["job"], as_json=options.json, always=True))
+        sys.stdout.flush()
+    return next(filter(None, statuses), 0)
+
+
+def _show_progress(channel: Channel, id: str) -> None:
+    with Progress() as progress:
+        while (job := channel.call("GetJob", id=id)["job"])["array"] and not job["finishedAt"]:
+            counts, tasks = job["array"]["counts"], job["array"]["tasks"]
+            left = sum(counts.get(state, 0) for state in ("queued", "running", "suspended"))
+            progress.show(tasks - left, tasks, describe_counts(counts))
+            time.sleep(0.2)
+
+
+def cancel_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--grace", type=values.finite_duration, metavar="D", help="default: jobs.grace, 10s")
+    _add_ids(parser)
+
+
+def cancel(channel: Channel, options: argparse.Namespace) -> int:
+    return _for_each(channel, options, "Cancel", graceSeconds=options.grace)
+
+
+def signal_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="every process, not just the main one")
+    parser.add_argument("signal", type=values.signal_number, metavar="SIG")
+    _add_ids(parser)
+
+
+def signal(channel: Channel, options: argparse.Namespace) -> int:
+    return _for_each(channel, options, "Signal", signal=options.signal, all=options.all)
+
+
+def update_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_ids(parser)
+    values.add_limits(parser)
+
+
+def update(channel: Channel, options: argparse.Namespace) -> int:
+    if not (limits := values.limits(options)):
+        raise UsageError("give a limit to change, such as --time or --memory")
+    return _for_each(channel, options, "Update", **limits)
+
+
+suspend_arguments = _add_ids
+
+
+def suspend(channel: Channel, options: argparse.Namespace) -> int:
+    return _for_each(channel, options, "Suspend")
+
+
+def resume_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="ask no hook (admins only)")
+    _add_ids(parser)
+
+
+def resume(channel: Channel, options: argparse.Namespace) -> int:
+    return _for_each(channel, options, "Resume", force=options.force)

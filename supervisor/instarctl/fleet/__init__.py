@@ -1,0 +1,1 @@
+"""`instar --nodelist`. ClusterShell is imported here alone."""

@@ -1,0 +1,107 @@
+"""submit, and the job options that run shares."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from instar._envfile import MAX_BYTES, parse_env
+from instar.text import to_wire
+from instarctl import values
+from instarctl.output import Failure, UsageError, print_json
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from instar._channel import Channel
+
+
+def submit_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] [--] COMMAND [ARGUMENT...]"
+    add = parser.add_argument
+    add("--name", type=to_wire, help="default: the program's name")
+    add("--label", type=values.pair, action="append", default=[], metavar="K=V", help="for ps --label")
+    add("--key", type=to_wire, metavar="RETRY_KEY", help="submitting it again starts nothing new")
+    add("--cwd", metavar="DIR", help="default: this directory; on another node, your home")
+    add("--env", type=values.pair, action="append", default=[], metavar="K=V", help="set a variable")
+    add("--env-file", action="append", default=[], metavar="FILE", help="set variables from NAME=value lines")
+    add("--clear-env", action="store_true", help="do not pass on this environment")
+    add("--user", type=to_wire, help="run it as this user (admins only)")
+    add("--output", type=to_wire, metavar="FILE", help="not its log; %%j is the id, %%a the array index")
+    add("--error", type=to_wire, metavar="FILE", help="the same for stderr; default: with --output")
+    add("--nice", type=values.number(int, -20, 19), metavar="N", help="its niceness; below 0 for admins only")
+    add("--warn", type=values.warning, metavar="SIG@D", help="signal it this long before its time limit")
+    add("--in", dest="in_job", type=to_wire, metavar="JOB", help="a step, inside that job's cgroup and limits")
+    add = parser.add_argument_group("the queue").add_argument
+    add("--gpus", type=values.number(int, 0, 4096), metavar="N", help="GPUs to book; it can open no others")
+    add("--array", type=to_wire, metavar="TASKS", help="such as 0-999%%16, 1,5,7 or 0-100:10")
+    add("--after-any", type=to_wire, action="append", default=[], metavar="ID", help="start once that job has ended")
+    add("--after-ok", type=to_wire, action="append", default=[], metavar="ID", help="or be cancelled if it fails")
+    add("--now", action="store_true", help="start at once, or refuse")
+    values.add_limits(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def submit(channel: Channel, options: argparse.Namespace) -> None:
+    reply = channel.call("Submit", **submission(options))
+    print_json(reply) if options.json else print(reply["id"])
+
+
+def submission(options: argparse.Namespace) -> dict[str, Any]:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        raise UsageError("give a command to run")
+    is_remote = options.host or options.nodelist  # Our directory and environment may mean nothing there.
+    if is_remote and options.cwd and not os.path.isabs(options.cwd):
+        raise UsageError("on another node, --cwd must be an absolute path")
+    try:
+        cwd = options.cwd if is_remote else os.path.abspath(options.cwd or ".")
+    except FileNotFoundError:
+        raise Failure("this directory no longer exists; change to another, or give --cwd") from None
+    umask = os.umask(0)
+    os.umask(umask)
+    env = {to_wire(name): to_wire(value) for path in options.env_file for name, value in _read_env(path).items()}
+    return {
+        "command": [to_wire(os.fsencode(argument)) for argument in command],
+        "cwd": to_wire(os.fsencode(cwd)) if cwd else None,
+        "baseEnv": {} if options.clear_env else _terminal() if is_remote else _our_environment(),
+        "env": env | dict(options.env),
+        "umask": umask,
+        "labels": dict(options.label),
+        **{name: getattr(options, name) for name in ("name", "key", "user", "output", "error", "nice")},
+        **{name: getattr(options, name) for name in ("gpus", "array", "now")},
+        "inJob": options.in_job,
+        "afterAny": [id for listed in options.after_any for id in _ids(listed)],
+        "afterOk": [id for listed in options.after_ok for id in _ids(listed)],
+        **dict(zip(("warnSignal", "warnSeconds"), options.warn or (), strict=False)),
+        **values.limits(options),
+    }
+
+
+def _ids(listed: str) -> list[str]:
+    if not all(ids := listed.split(",")):
+        raise UsageError("a job to wait for has an empty id; is a shell variable unset?")
+    return ids
+
+
+def _terminal() -> dict[str, str]:
+    return {name: to_wire(os.environ[name]) for name in ("TERM", "LANG") if name in os.environ}
+
+
+def _our_environment() -> dict[str, str]:
+    """As we were given it: in the C locale, Python adds an LC_CTYPE to os.environ."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+    except OSError:
+        pairs = [(name, b"=", value) for name, value in os.environb.items()]
+    return {to_wire(name): to_wire(value) for name, equals, value in pairs if name and equals}
+
+
+def _read_env(path: str) -> dict[str, str]:
+    try:
+        with open(path, "rb") as file:
+            return parse_env(file.read(MAX_BYTES + 1))
+    except (OSError, ValueError) as error:
+        raise Failure(f"cannot read the env file {path}: {getattr(error, 'strerror', error)}") from None

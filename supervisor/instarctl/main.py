@@ -1,0 +1,129 @@
+"""Finds the command, runs it, and turns every failure into a message and an exit status."""
+
+import argparse
+import importlib
+import os
+import sys
+
+from instar import __version__
+from instar._channel import Channel
+from instar._places import find_socket
+from instar.errors import CallError, InstarError, NoDaemon
+from instar.text import printable
+from instarctl import values
+from instarctl.commands import ALIASES, COMMANDS, EXITS_AS_JOB, PRIVATE
+from instarctl.output import Failure, UsageError, complain, print_json
+
+FAILED, NO_DAEMON, OWN_FAILURE, INTERRUPTED, BROKEN_PIPE = 1, 3, 125, 130, 141
+_PLACES = ("--socket", "--dir", "--host", "--nodelist", "-w", "--node-timeout")
+
+
+def main(words: list[str] | None = None) -> int:
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or our socket would become stdout.
+        setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r"))  # noqa: SIM115
+    os.close(fd)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    name, arguments = _find_command(sys.argv[1:] if words is None else words)
+    module, parser = command_parser(name)
+    options = parser.parse_args(arguments)
+    try:
+        if options.nodelist is not None:
+            status = _fan_out(name, arguments, options)
+        elif options.node_timeout is not None or getattr(options, "batch", None):
+            raise UsageError("--node-timeout and --batch go with --nodelist")
+        else:
+            command = getattr(module, name, None) or getattr(module, f"{name}_")
+            status = command(channel := _channel(options), options) or 0
+        sys.stdout.flush()
+        return status
+    except UsageError as error:
+        parser.error(str(error))
+    except NoDaemon as error:
+        complain(str(error) if options.host else f"{error}\n{_how_to_start(channel.path, options, name)}")
+        status = NO_DAEMON
+    except (InstarError, Failure) as error:
+        if options.json and isinstance(error, CallError):
+            print_json({"error": error.name, "parameters": error.parameters})
+        complain(str(error))
+        status = FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would try to flush again at exit.
+        if isinstance(error, BrokenPipeError):
+            return BROKEN_PIPE
+        complain(f"{error.filename or 'cannot write the output'}: {error.strerror}")
+        status = FAILED
+    return OWN_FAILURE if name in EXITS_AS_JOB else status
+
+
+def _channel(options: argparse.Namespace) -> Channel:
+    if options.host is None:
+        return Channel(find_socket(options.socket, options.dir))
+    from instar._ssh import Remote
+
+    try:
+        return Channel(Remote(options.host, options.socket, options.dir))
+    except ValueError as error:
+        raise UsageError(printable(str(error))) from None
+
+
+def _fan_out(name: str, arguments: list[str], options: argparse.Namespace) -> int:
+    try:
+        from instarctl.fleet.main import fan_out
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("ClusterShell"):
+            raise
+        raise Failure(f"--nodelist needs ClusterShell: {sys.executable} -m pip install clustershell") from None
+    return fan_out(name, arguments, options)
+
+
+def command_parser(name: str) -> tuple[object, argparse.ArgumentParser]:
+    module_name, summary, example = COMMANDS[name]
+    module = importlib.import_module(f"instarctl.{module_name}")
+    parser = _parser(f"instar {name}", f"{summary[0].upper()}{summary[1:]}.", f"example:\n  instar {example}")
+    getattr(module, f"{name}_arguments", lambda parser: None)(parser)
+    return module, parser
+
+
+def _how_to_start(path: str, options: argparse.Namespace, command: str) -> str:
+    if os.path.isdir(path):
+        return "that is a folder; give it with --dir"
+    folder = options.dir or os.environ.get("INSTAR_DIR") or (options.socket and os.path.dirname(path))
+    purpose = "jobs may still run; to end them, first start" if command == "shutdown" else "start"
+    return f"{purpose} one with: instard --detach" + (f" --dir {folder}" if folder else "")
+
+
+def _parser(prog: str, description: str, epilog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog, None, description, epilog, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--socket", metavar="PATH", help="the daemon's socket (or set INSTAR_SOCKET)")
+    parser.add_argument("--dir", help="the folder given to instard --dir (or set INSTAR_DIR)")
+    parser.add_argument("--json", action="store_true", help="print the daemon's own objects")
+    nodes = parser.add_mutually_exclusive_group()
+    nodes.add_argument("--host", metavar="NODE", help="the daemon on that node, through ssh")
+    nodes.add_argument("-w", "--nodelist", action="append", metavar="NODES", help="on each of gpu[01-16] or @group")
+    parser.add_argument("--node-timeout", type=values.duration, metavar="D", help="for each of --nodelist to answer")
+    return parser
+
+
+def _find_command(arguments: list[str]) -> tuple[str, list[str]]:
+    """Only that command's parser is built, which saves a third of our start-up."""
+    position = 0
+    while position < len(arguments) and arguments[position].startswith(("--json", *_PLACES)):
+        position += 2 if arguments[position] in _PLACES else 1
+    word = arguments[position] if position < len(arguments) else ""
+    if (name := ALIASES.get(word, word)) in COMMANDS:
+        return name, arguments[:position] + arguments[position + 1 :]
+    listing = "".join(f"\n  {name:<13}{summary}" for name, (_, summary, _) in COMMANDS.items() if name not in PRIVATE)
+    parser = _parser("instar", "Run and watch jobs.", f"commands:{listing}\n\n`instar COMMAND --help` tells more.")
+    parser.add_argument("--version", action="version", version=f"instar {__version__}")
+    parser.add_argument("command", metavar="COMMAND")
+    parser.parse_args(["--help"] if word == "help" else arguments[: position + 1])
+    import difflib
+
+    close = difflib.get_close_matches(word, COMMANDS, n=1)
+    parser.error(f"there is no command {word!r}; " + (f"did you mean {close[0]}?" if close else "see instar --help"))

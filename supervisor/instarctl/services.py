@@ -1,0 +1,114 @@
+"""services, start, stop, restart and scale."""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+from instar._units import format_duration
+from instar.errors import ConnectionLost
+from instar.text import to_wire
+from instarctl import values
+from instarctl.output import VERDICT_UNKNOWN, complain, print_fields, print_json, print_table
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from instar._channel import Channel
+
+
+def services_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", type=to_wire, metavar="SERVICE")
+
+
+def services(channel: Channel, options: argparse.Namespace) -> None:
+    _print(channel.call("ListServices", names=options.names), options)
+
+
+def _print(reply: dict[str, Any], options: argparse.Namespace) -> None:
+    if options.json:
+        print_json(reply)
+    else:
+        print_table(("NAME", "STATE", "READY", "RESTARTS", "UP", "DETAIL"), map(_row, reply["services"]))
+
+
+def _row(service: dict[str, Any]) -> tuple[object, ...]:
+    instances, ready = service["instances"], "{ready}/{wanted}".format(**service)
+    restarts, youngest = (
+        sum(each["restarts"] for each in instances),
+        max((i["startedAt"] or 0 for i in instances), default=0),
+    )
+    return (
+        service["name"],
+        service["state"],
+        ready,
+        restarts,
+        _up(youngest),
+        service["reason"] or " ".join(service["listen"]),
+    )
+
+
+def _up(started_at: float | None) -> str | None:
+    return format_duration(max(time.time() - started_at, 0)) if started_at else None
+
+
+def show_service(channel: Channel, options: argparse.Namespace) -> None:
+    (service,) = channel.call("ListServices", names=[options.id])["services"]
+    if options.json:
+        print_json(service)
+        return
+    print_fields((field, service[field]) for field in ("name", "state", "reason", "wanted", "ready", "cwd"))
+    print_fields(("listen", address) for address in service["listen"])
+    rows = [
+        (
+            f"{options.id}:{i['index']}",
+            i["state"],
+            i["id"],
+            i["pid"],
+            i["restarts"],
+            _up(i["startedAt"]),
+            i["reason"] or "",
+        )
+        for i in service["instances"]
+    ]
+    if rows:
+        print()
+        print_table(("INSTANCE", "STATE", "JOB", "PID", "RESTARTS", "UP", "DETAIL"), rows, fit=False)
+
+
+def _change(channel: Channel, options: argparse.Namespace, method: str, **parameters: object) -> int:
+    try:
+        _print(channel.call(method, **parameters), options)
+    except (ConnectionLost, KeyboardInterrupt) as error:
+        complain(f"{str(error) or 'interrupted'}\nthe verdict is unknown; see `instar services`")
+        return VERDICT_UNKNOWN
+    return 0
+
+
+def start_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="+", type=to_wire, metavar="SERVICE")
+
+
+stop_arguments = restart_arguments = start_arguments
+
+
+def start(channel: Channel, options: argparse.Namespace) -> int:
+    return _change(channel, options, "StartServices", names=options.names)
+
+
+def stop(channel: Channel, options: argparse.Namespace) -> int:
+    return _change(channel, options, "StopServices", names=options.names)
+
+
+def restart(channel: Channel, options: argparse.Namespace) -> int:
+    return _change(channel, options, "RestartServices", names=options.names)
+
+
+def scale_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", type=to_wire, metavar="SERVICE")
+    parser.add_argument("instances", type=values.number(int, 0), metavar="N")
+
+
+def scale(channel: Channel, options: argparse.Namespace) -> int:
+    return _change(channel, options, "ScaleService", name=options.name, instances=options.instances)

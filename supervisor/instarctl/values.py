@@ -1,0 +1,101 @@
+"""The values of options, as argparse types, and the limit options that three commands share."""
+
+from __future__ import annotations
+
+import argparse
+
+from instar._units import UNLIMITED, parse_duration, parse_signal, parse_size
+from instar.text import printable, to_wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def check(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(printable(str(error))) from None
+
+    return check
+
+
+def _finite(text: str) -> float:
+    if (seconds := parse_duration(text)) == UNLIMITED:
+        raise ValueError("this cannot be unlimited")
+    return seconds
+
+
+def _past_moment(text: str) -> float:
+    import datetime
+    import time
+
+    if text.count("-") < 2 and text[:1].isdigit():
+        return max(time.time() - _finite(text), 0)
+    try:
+        return max(datetime.datetime.fromisoformat(text).timestamp(), 0)
+    except (ValueError, OverflowError, OSError):
+        raise ValueError(f"{text!r} is not a time: write 10m, 2030-01-31 or 2030-01-31T09:00") from None
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise ValueError(f"expected NAME=VALUE, not {text!r}")
+    return to_wire(name), to_wire(value)
+
+
+def _warning(text: str) -> tuple[int, float]:
+    signal, at, lead = text.partition("@")
+    if not at:
+        raise ValueError(f"expected a signal and how long before the time limit, as in USR1@5m, not {text!r}")
+    return parse_signal(signal), _finite(lead)
+
+
+def number(kind: type[int] | type[float], least: float, most: float = 2**62) -> Callable[[str], Any]:
+    def parse(text: str) -> float:
+        try:
+            if least <= (value := kind(text)) <= most:
+                return value
+        except ValueError:
+            pass
+        bounds = f"from {least} to {most}" if most < 2**62 else f"of {least} or more"
+        raise ValueError(f"expected a {'whole ' if kind is int else ''}number {bounds}, not {text!r}")
+
+    return _checked(parse)
+
+
+duration = _checked(parse_duration)
+finite_duration = _checked(_finite)
+past_moment = _checked(_past_moment)
+size = _checked(parse_size)
+pair = _checked(_pair)
+signal_number = _checked(parse_signal)
+warning = _checked(_warning)
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("limits").add_argument
+    add("--time", type=duration, metavar="D", help="end it after this long: 90s, 1h30m, 2d, unlimited")
+    add("--memory", type=size, metavar="SIZE", help="512M, 1.5GiB")
+    add("--swap", type=size, metavar="SIZE", help="on top of --memory; 0 by default")
+    add("--cpus", type=number(float, 0.01, 10**6), metavar="N", help="CPUs to book and cap it to; fractions too")
+    add("--cpuset", type=to_wire, metavar="LIST", help="run on these CPUs only: 0-3,8")
+    add("--max-pids", "--pids", type=number(int, 1, 4194304), metavar="N", help="processes and threads")
+    add("--priority", type=number(int, -(10**6), 10**6), metavar="N", help="higher first; only admins raise it")
+
+
+def limits(options: argparse.Namespace) -> dict[str, Any]:
+    asked = {
+        "unlimitedTime" if options.time == UNLIMITED else "timeSeconds": options.time == UNLIMITED or options.time,
+        "memoryBytes": options.memory,
+        "swapBytes": options.swap,
+        "cpus": options.cpus,
+        "cpuset": options.cpuset,
+        "maxPids": options.max_pids,
+        "priority": options.priority,
+    }
+    return {name: value for name, value in asked.items() if value is not None}
