@@ -1,0 +1,10 @@
+"""Runs the benchmarks named on the command line, or all. Only ratios from one run mean anything."""
+
+import importlib
+import os
+import platform
+import sys
+
+print(f"{os.cpu_count()} CPUs, Linux {platform.release()}, Python {platform.python_version()}")
+for name in sys.argv[1:] or ("pause", "reconfigure", "status", "batch", "size", "growth", "nodes"):
+    importlib.import_module(name).main()
