@@ -1,0 +1,76 @@
+import os
+import pwd
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness", "users", "cluster", "soak")
+
+import users  # noqa: E402
+from harness import IN_GUEST, USABLE, Node  # noqa: E402
+
+if not IN_GUEST:  # It runs no property test, and compiling hypothesis is slow under emulation.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+os.umask(0o022)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("long"):  # A last resort: each wait in a test has a deadline of its own.
+            item.add_marker(pytest.mark.timeout(1200))
+
+
+@pytest.fixture
+def make_node():
+    nodes = []
+    yield lambda *args, **options: nodes.append(Node(*args, **options)) or nodes[-1]
+    for node in nodes:
+        node.close()
+
+
+@pytest.fixture
+def idle(make_node):
+    """An instance that has not been started."""
+    return make_node()
+
+
+@pytest.fixture
+def node(idle):
+    return idle.start()
+
+
+@pytest.fixture(scope="module")
+def shared():
+    """For tests that change nothing but their own jobs."""
+    node = Node().start()
+    yield node
+    node.close()
+
+
+@pytest.fixture(scope="module", params=["v2", "v1", "none"])
+def each_backend(request):
+    if request.param not in USABLE:
+        pytest.skip(f"no writable cgroup {request.param} here; `make test-vm` has it")
+    node = Node(request.param).start()
+    yield node
+    node.close()
+
+
+@pytest.fixture(scope="session")
+def user_named():
+    with tempfile.TemporaryDirectory(prefix="instar-test-") as folder:
+        os.chmod(folder, 0o755)
+        if (python := users.publish(Path(folder))) is None:
+            pytest.skip("other users cannot run this version of Python; install it where they can read it")
+        yield lambda name: users.User(name, python, folder)
+
+
+@pytest.fixture
+def ordinary_user(user_named):
+    if os.geteuid() != 0 and os.path.isdir(f"/run/user/{os.geteuid()}"):
+        pytest.skip("this would use your own instance's socket")
+    return user_named("nobody" if os.geteuid() == 0 else pwd.getpwuid(os.geteuid()).pw_name)

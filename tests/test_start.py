@@ -1,0 +1,116 @@
+"""Starting, finding and stopping an instance."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from harness import ENV, PATIENCE, ROOT, alive, until
+
+
+def test_detach_returns_once_it_serves_and_a_second_one_is_refused(idle):
+    (idle.dir / "instar.toml").unlink()
+    assert idle.instard("--detach").returncode == 0
+    status = idle.status()
+    assert (status.generation, int((idle.dir / "instard.pid").read_text())) == (1, status.front_pid)
+    second = idle.instard("--detach")
+    assert second.returncode == 1 and f"as pid {status.front_pid}" in second.stderr
+    assert idle.status().pid == status.pid and (idle.dir / "instard.pid").exists()
+    idle.cli("shutdown")
+    assert not idle.socket.exists()
+    until(lambda: not idle.processes() and not idle.cgroups())
+
+
+@pytest.mark.parametrize("mode", [(), ("--detach",), ("--check",)])
+def test_a_bad_config_fails_with_its_cause(idle, mode):
+    idle.configure("[metrics]\nlisen = 1")
+    result = idle.instard(*mode)
+    assert result.returncode == 1 and "line 2: metrics.lisen" in result.stderr and "Traceback" not in result.stderr
+    until(lambda: not idle.processes())
+
+
+def test_check_changes_nothing(idle):
+    idle.configure(idle.plugin("fine", "def setup(context): pass"))
+    before = sorted(idle.dir.iterdir())
+    result = idle.instard("--check")
+    assert result.returncode == 0 and "fine" in result.stdout
+    assert sorted(idle.dir.iterdir()) == before and not idle.cgroups()
+    assert "cannot read /no/such.toml" in idle.instard("--check", "--config", "/no/such.toml").stderr
+
+
+def test_a_long_path_and_a_deleted_directory_do_no_harm(make_node):
+    node = make_node(subfolder="long name é" * 15)
+    (node.top / "cwd").mkdir()
+    node.start(cwd=node.top / "cwd")
+    (node.top / "cwd").rmdir()
+    node.assert_healthy()
+
+
+def test_shutdown_kill_ends_all_work_and_removes_the_cgroups(node):
+    job = node.running("trap '' TERM; echo up; while :; do sleep 1; done")
+    until(lambda: node.output(job.id))
+    node.cli("shutdown", "--kill")
+    assert not alive(job.pid) and node.cgroups() == []
+    assert node.front.wait(PATIENCE) == 0 and node.processes() == []
+    assert node.start().client.get_job(job.id).reason == "cancelled by a shutdown"
+
+
+def test_the_cgroups_are_removed_before_the_keeper_leaves(idle):
+    if idle.backend == "none":
+        pytest.skip("the none backend has no cgroup")
+    source = """
+        import sys
+        from instard.jobs.keeper_code import KeeperCode
+
+        def setup(context):
+            def audit(event, arguments):
+                if event == "os.rmdir" and "/cgroup/" in str(arguments[0]):
+                    context.log.info("rmdir with keeper %s", KeeperCode(context.options["state"]).running_pid())
+            sys.addaudithook(audit)
+    """
+    idle.configure(idle.plugin("spy", source, f'{{state = "{idle.dir}/state"}}'))
+    keeper = idle.start().status().keeper_pid
+    idle.cli("shutdown")
+    assert set(re.findall(r"rmdir with keeper (\w+)", idle.log())) == {str(keeper)}
+
+
+def test_sighup_straight_after_the_start_is_not_fatal(idle):
+    idle.front = subprocess.Popen([idle.bin / "instard"], env=idle.env, stderr=subprocess.DEVNULL)
+    until(idle.socket.exists)
+    idle.front.send_signal(signal.SIGHUP)
+    until(lambda: idle.status().generation == 2)
+
+
+def test_a_stalled_log_reader_stalls_nothing(idle):
+    idle.configure(
+        idle.plugin("noisy", "def setup(context): context.on_event(lambda e: context.log.error('x' * 99999))")
+    )
+    idle.front = subprocess.Popen([idle.bin / "instard"], env=idle.env, stderr=subprocess.PIPE)
+    until(idle.socket.exists)
+    assert [idle.finished("true").state for _ in range(3)] == ["succeeded"] * 3
+
+
+def test_an_ordinary_user_needs_no_config_and_no_runtime_dir(idle, ordinary_user):
+    home = idle.dir / "home"
+    home.mkdir()
+    os.chown(home, ordinary_user.uid, -1)
+    env = {"PATH": ENV["PATH"], "HOME": str(home)}
+    try:
+        ordinary_user.run("instard", "--detach", env=env)
+        assert ordinary_user.run("instar", "run", "id", "-u", env=env).stdout == f"{ordinary_user.uid}\n"
+        assert "generation 2" in ordinary_user.run("instar", "reconfigure", "--probation", "0", env=env).stdout
+        assert json.loads(ordinary_user.run("instar", "status", "--json", env=env).stdout)["generation"] == 2
+        assert (home / ".local/state/instar/instar.db").exists()
+    finally:
+        ordinary_user.run("instar", "shutdown", "--kill", env=env)
+
+
+def test_the_demo_runs_and_cleans_up(tmp_path):
+    env = {**ENV, "TMPDIR": str(tmp_path)}
+    demo = subprocess.run([sys.executable, ROOT / "examples/demo.py"], env=env, capture_output=True, text=True)
+    assert demo.returncode == 0 and "answered by 2 daemons" in demo.stdout and "did you mean" in demo.stderr
+    assert list(tmp_path.iterdir()) == []

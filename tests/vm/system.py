@@ -1,0 +1,24 @@
+"""The system instance, as the shipped unit runs it."""
+
+import subprocess
+from pathlib import Path
+
+from harness import PATIENCE
+from instar.client import Client
+
+CONFIG = Path("/etc/instar/instar.toml")
+client = Client("/run/instar/instar.sock", reconnect_seconds=PATIENCE)
+
+
+def run(command, status=0):
+    result = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == status, result
+    return result
+
+
+def scopes():
+    return run("systemctl list-units --plain --no-legend 'instar-*.scope'").stdout.splitlines()
+
+
+def keepers():
+    return subprocess.run(["pgrep", "-x", "instar-keeper"], capture_output=True, text=True).stdout.split()
