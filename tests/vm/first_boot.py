@@ -9,6 +9,9 @@ import pytest
 from system import CONFIG, client, keepers, run, scopes
 
 from harness import PATIENCE, ROOT, alive, until
+from instard.backend import Site
+from instard.cgroups import V2Backend
+from instard.cgroups.files import Folder
 
 SOCKET = "/run/instar/instar.sock"
 
@@ -31,6 +34,32 @@ def test_withheld_controllers_are_named_and_picked_up_later(make_node):
         run("systemctl daemon-reload")
     assert "instar.cgroup" in node.cli("reconfigure", "--if-changed").stdout
     assert node.finished("true", cpuset="0").state == "succeeded"
+
+
+@pytest.mark.parametrize("writes_before", [0, 1], ids=["base", "root"])
+def test_a_controller_withdrawn_while_it_is_handed_down_is_reported_missing(monkeypatch, writes_before):
+    unit = f"withdraws-{writes_before}.service"
+    run(f"systemd-run --unit={unit} -p Type=exec -p Delegate=yes -p DelegateSubgroup=main sleep 600")
+    outer = Path("/sys/fs/cgroup/system.slice", unit)
+    base, write, seen = outer / "base", Folder.write, []
+
+    def withdraw_then_write(folder, file, value):
+        if value == "+cpuset":
+            if len(seen) == writes_before:
+                run(f"for each in {base} {outer}; do echo -cpuset >$each/cgroup.subtree_control; done")
+            seen.append(folder)
+        write(folder, file, value)
+
+    try:
+        run(f"echo +cpuset +pids >{outer}/cgroup.subtree_control && mkdir -p {base}/root")
+        site, handle = Site("root", {"v2": str(base)}, []), os.open(base / "root", os.O_DIRECTORY)
+        monkeypatch.setattr(Folder, "write", withdraw_then_write)
+        V2Backend().prepare(site, {"v2": handle})
+        os.close(handle)
+        assert (base / "root/cgroup.subtree_control").read_text().split() == ["pids"]
+        assert f"{outer} withholds cpuset" in V2Backend().probe(site).missing["cpuset"]
+    finally:
+        run(f"systemctl stop {unit}")
 
 
 def test_as_pid_1_of_a_container_with_a_cgroup_of_its_own(make_node):

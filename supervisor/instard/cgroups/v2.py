@@ -59,16 +59,24 @@ class V2Backend(Backend):
         return {V2: os.path.join(site.cgroups[V2], site.name)}
 
     def prepare(self, site: Site, handles: Mapping[str, int]) -> None:
-        base, root = Folder(handles[V2], ".."), Folder(handles[V2], ".")
-        closed = _closed(base)
-        if closed and not _strangers(site.cgroups[V2], site):
-            if base.has("cgroup.type"):  # The host's root may keep its processes.
-                _vacate(base, Folder(handles[V2], f"../{leaf_name(site.name)}"), site)
-            _enable(base, closed)
-        _enable(root, _closed(root))
+        # systemd may withdraw a controller between our read and our write. Each one can go once.
+        for _ in WANTED:
+            with contextlib.suppress(FileNotFoundError):
+                return _hand_down(site, handles[V2])
+        _hand_down(site, handles[V2])
 
     def group(self, handles: Mapping[str, int], name: str, leader: Leader | None) -> Group:
         return _V2Group(Folder(handles[V2], name))
+
+
+def _hand_down(site: Site, handle: int) -> None:
+    base, root = Folder(handle, ".."), Folder(handle, ".")
+    closed = _closed(base)
+    if closed and not _strangers(site.cgroups[V2], site):
+        if base.has("cgroup.type"):  # The host's root may keep its processes.
+            _vacate(base, Folder(handle, f"../{leaf_name(site.name)}"), site)
+        _enable(base, closed)
+    _enable(root, _closed(root))
 
 
 def _closed(folder: Folder) -> set[str]:
