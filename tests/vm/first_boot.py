@@ -22,6 +22,9 @@ def test_withheld_controllers_are_named_and_picked_up_later(make_node):
     dropin.write_text("[Slice]\nDisableControllers=cpu cpuset\n")
     run("systemctl daemon-reload")
     try:
+        run("systemd-run --wait true")  # systemd may keep a controller until the slice's next unit starts.
+        handed_down = Path("/sys/fs/cgroup/system.slice/cgroup.subtree_control")
+        until(lambda: "cpuset" not in handed_down.read_text(), "systemd to withdraw cpuset")
         node = make_node("auto")
         node.configure(cgroup='wait = "1s"')
         assert node.start().finished("true").state == "succeeded"
