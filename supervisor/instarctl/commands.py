@@ -42,3 +42,4 @@ ALIASES = {"reload": "reconfigure"}
 
 # They exit with a job's status, so a failure of ours needs a status that jobs rarely have.
 EXITS_AS_JOB = ("run", "wait")
+OWN_FAILURE = 125

@@ -11,10 +11,10 @@ from instar._places import find_socket
 from instar.errors import CallError, InstarError, NoDaemon
 from instar.text import printable
 from instarctl import values
-from instarctl.commands import ALIASES, COMMANDS, EXITS_AS_JOB, PRIVATE
+from instarctl.commands import ALIASES, COMMANDS, EXITS_AS_JOB, OWN_FAILURE, PRIVATE
 from instarctl.output import Failure, UsageError, complain, print_json
 
-FAILED, NO_DAEMON, OWN_FAILURE, INTERRUPTED, BROKEN_PIPE = 1, 3, 125, 130, 141
+FAILED, NO_DAEMON, INTERRUPTED, BROKEN_PIPE = 1, 3, 130, 141
 _PLACES = ("--socket", "--dir", "--host", "--nodelist", "-w", "--node-timeout")
 
 

@@ -8,16 +8,15 @@ import sys
 from typing import Any
 
 from instar._units import UNLIMITED
-from instarctl.commands import EXITS_AS_JOB
+from instarctl.commands import EXITS_AS_JOB, OWN_FAILURE
 from instarctl.fleet import parts, rollout
-from instarctl.fleet.nodes import Answer, Fleet, expand, folded
+from instarctl.fleet.nodes import SSH_FAILED, Answer, Fleet, expand, folded
 from instarctl.output import UsageError, complain, lines, print_json
 
 _COORDINATED = {"reconfigure": rollout.reconfigure, "submit": parts.submit, "resume": parts.resume}
 _LOCAL = ("run", "bridge", "relay", "completion", "import")
 _SLOW = ("reconfigure", "start", "stop", "restart", "scale", "resume", "shutdown", "submit")
 _QUICK_SECONDS, _SLOW_SECONDS = 30.0, 600.0
-_SSH_FAILED, _OWN_FAILURE = 255, 125
 
 
 def fan_out(name: str, arguments: list[str], options: argparse.Namespace) -> int:
@@ -59,8 +58,8 @@ def fan_out(name: str, arguments: list[str], options: argparse.Namespace) -> int
 def _status(answer: Answer, is_a_jobs: bool) -> int:
     if not is_a_jobs:
         return int(answer.status != 0)
-    is_unreachable = answer.status == _SSH_FAILED and not any(line.startswith(b"instar: job") for line in answer.err)
-    return _OWN_FAILURE if answer.status is None or (is_unreachable and not answer.out) else answer.status
+    is_unreachable = answer.status == SSH_FAILED and not any(line.startswith(b"instar: job") for line in answer.err)
+    return OWN_FAILURE if answer.status is None or (is_unreachable and not answer.out) else answer.status
 
 
 def _without_our_options(arguments: list[str]) -> list[str]:

@@ -28,7 +28,7 @@ from instar.errors import CallError
 from instarctl.output import Failure, Progress, UsageError
 
 MAX_NODES = 100_000
-_SSH_FAILED = 255
+SSH_FAILED = 255
 _GATEWAY_SECONDS = 15.0
 logging.getLogger("ClusterShell").addHandler(logging.NullHandler())
 
@@ -65,7 +65,7 @@ class Answer:
     @property
     def problem(self) -> str:
         said = explain(b"\n".join(self.err).decode(errors="replace").replace("\r", "").strip()).removeprefix("instar: ")
-        if self.status == _SSH_FAILED and not self.out:
+        if self.status == SSH_FAILED and not self.out:
             return f"unreachable: {said or 'ssh failed without a word; see INSTAR_SSH'}"
         return self.silence if self.status is None else said or (f"exited with {self.status}" if self.status else "")
 

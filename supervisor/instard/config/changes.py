@@ -7,7 +7,7 @@ from typing import Any
 
 from instar.messages import Change
 from instard.config.lines import KeyPath, dotted
-from instard.config.load import leaves
+from instard.config.load import is_table_list, leaves
 
 MASK = "***"
 _SECRET_NAME = re.compile(r"secret|token|pass|key|credential|auth|private|pin\b", re.IGNORECASE)
@@ -28,7 +28,7 @@ def flatten(tree: dict[str, Any], path: KeyPath = ()) -> Settings:
         here = (*path, key)
         if isinstance(value, dict):
             settings |= flatten(value, here)
-        elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        elif is_table_list(value):
             for index, item in enumerate(value):
                 settings |= flatten(item, (*here, index))
         else:

@@ -94,7 +94,7 @@ class Document:
                 if not isinstance(before, dict):
                     target[key], self._origins[here] = {}, (file, here)
                 self._merge(target[key], value, here, file)
-            elif _is_table_list(before) and _is_table_list(value):
+            elif is_table_list(before) and is_table_list(value):
                 for index, item in enumerate(value):
                     self._origins[*here, len(target[key])] = (file, (*here, index))
                     target[key].append(item)
@@ -102,7 +102,7 @@ class Document:
                 target[key], self._origins[here] = value, (file, here)
 
 
-def _is_table_list(value: object) -> bool:
+def is_table_list(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 

@@ -1,7 +1,6 @@
 """From a request to a job, or to the reason why not."""
 
 import os
-import pwd
 import re
 import time
 from typing import TypeGuard
@@ -13,7 +12,7 @@ from instard.config.model import JobLimits, Jobs
 from instard.errors import refusal
 from instard.jobs import limits
 from instard.jobs.record import Spec
-from instard.rpc.access import Caller, user_name
+from instard.rpc.access import Caller, uid_named, user_name
 
 MAX_COMMAND_BYTES = 256 << 10
 MAX_PATH_BYTES = 4096
@@ -146,9 +145,9 @@ def _user(name: str | None, caller: Caller) -> int:
         return caller.uid if os.geteuid() == 0 else os.geteuid()
     caller.require_admin("run a job as another user")
     try:
-        uid = (pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)).pw_uid
-    except (KeyError, ValueError, OverflowError):
-        raise refusal("InvalidRequest", f"there is no user {name!r}") from None
+        uid = uid_named(name)
+    except ValueError as error:
+        raise refusal("InvalidRequest", str(error)) from None
     if os.geteuid() not in (0, uid):
         raise refusal("PermissionDenied", "only a daemon that runs as root can run jobs as another user")
     return uid

@@ -17,7 +17,7 @@ from instard.jobs import limits
 from instard.jobs.bookings import Bookings, needs
 from instard.jobs.lifecycle import Lifecycle
 from instard.jobs.processes import Processes
-from instard.jobs.queries import find
+from instard.jobs.queries import find, find_own
 from instard.jobs.queue import Queue
 from instard.jobs.record import Record
 from instard.jobs.table import JobTable, state_topic
@@ -48,16 +48,11 @@ class Control:
         self._lifecycle = lifecycle
         self._poke = poke
 
-    def _own(self, call: Call, id: str, action: str) -> Record:
-        record = find(self._table, id)
-        call.caller.require_owner(record.job.uid, f"{action} job {id}")
-        return record
-
     def _targets(self, record: Record) -> list[Record]:
         return self._table.members(record.job.id) if record.job.array else [record]
 
     def cancel(self, call: Call, request: m.CancelRequest) -> m.JobReply:
-        record, config = self._own(call, request.id, "cancel"), self._config
+        record, config = find_own(self._table, call.caller, request.id, "cancel"), self._config
         grace = config.grace if request.grace_seconds is None else request.grace_seconds
         if not call.caller.is_admin:
             if grace > max(config.max_grace, config.grace):
@@ -78,7 +73,7 @@ class Control:
         return m.JobReply(find(self._table, request.id).job)
 
     def signal(self, call: Call, request: m.SignalRequest) -> m.JobReply | Wait:
-        record, id = self._own(call, request.id, "signal"), request.id
+        record, id = find_own(self._table, call.caller, request.id, "signal"), request.id
         if self._keys.find(call.caller.uid, "Signal", request.key, request):
             return m.JobReply(record.job)
         if self._queue.is_about_to_run(record):
@@ -100,7 +95,7 @@ class Control:
 
     def update(self, call: Call, request: m.UpdateRequest) -> m.JobReply | Wait:
         """Of an array, the tasks that have yet to start."""
-        record = self._own(call, request.id, "update")
+        record = find_own(self._table, call.caller, request.id, "update")
         if record.job.service:
             raise refusal("InvalidRequest", f"job {request.id} is {record.job.name}; change its limits in the config")
         job, before, booked = record.job, record.job.limits, needs(record.job)

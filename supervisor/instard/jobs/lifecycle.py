@@ -25,7 +25,7 @@ from instard.jobs.hooks import Hooks
 from instard.jobs.keeper_link import KeeperLink
 from instard.jobs.launcher import Launcher, cause
 from instard.jobs.processes import Processes
-from instard.jobs.record import NOW, Exit, Failure, Record, Stop
+from instard.jobs.record import NOW, Exit, Failure, Record, Stop, soonest
 from instard.jobs.table import JobTable
 from instard.keeper.child import CANNOT_RUN
 from instard.metrics.registry import Registry
@@ -235,7 +235,7 @@ class Lifecycle:
             if isinstance(again := self._hooks.check(record, now), HookResult):
                 self._on_hook_result(record, again)
             wakes.append(NOW if isinstance(again, HookResult) else again)
-        record.wake = min((wake for wake in wakes if wake is not None), default=None)
+        record.wake = soonest(wakes)
         self._table.save(record)
 
     def is_overdue(self, record: Record) -> bool:
@@ -278,7 +278,7 @@ class Lifecycle:
         if record.stop:
             return self._press(record, record.stop, now)
         wakes = (self._freezer.drive(record, now), self._keep_time(record, now))
-        return min((wake for wake in wakes if wake is not None), default=None)
+        return soonest(wakes)
 
     def _keep_time(self, record: Record, now: float) -> float | None:
         job, deadline = record.job, record.deadline

@@ -13,6 +13,10 @@ _BLOCK_BYTES = 2 * (MAX_ENTRY_BYTES + FRAMING)
 _ENTRIES_PER_STEP = 1000
 
 
+def folder_of(state_dir: str, name: str) -> str:
+    return f"{state_dir}/logs/{name}"
+
+
 class Entry(Struct):
     start: int
     end: int
@@ -29,7 +33,7 @@ class Log:
     def __init__(self, state_dir: str, name: str, written_to: int = 0) -> None:
         """What cannot be read below `written_to` has been deleted or damaged, and is not to be waited for."""
         self._written_to = written_to
-        self.folder = f"{state_dir}/logs/{name}"
+        self.folder = folder_of(state_dir, name)
         self._starts = segments(self.folder)
 
     @property

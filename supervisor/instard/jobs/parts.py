@@ -6,7 +6,7 @@ from collections.abc import Callable
 from instar import messages as m
 from instard.errors import refusal
 from instard.jobs.lifecycle import Lifecycle
-from instard.jobs.queries import find
+from instard.jobs.queries import find, find_own
 from instard.jobs.record import Record
 from instard.jobs.table import JobTable, state_topic
 from instard.rpc.calls import Call, Wait
@@ -43,8 +43,7 @@ class JobParts:
         return Wait(state_topic(id)) if record.chain and not record.launched else m.Submitted(id)
 
     def release(self, call: Call, request: m.ReleaseRequest) -> m.JobReply | Wait:
-        record, id = find(self._table, request.id), request.id
-        call.caller.require_owner(record.job.uid, f"release job {id}")
+        record, id = find_own(self._table, call.caller, request.id, "release"), request.id
         if record.job.nodes is None or record.job.rank not in (None, request.rank):
             raise refusal("WrongState", f"job {id} is not a part that is held", id=id)
         if record.failure or (not record.launched and (record.stop or record.exit)):

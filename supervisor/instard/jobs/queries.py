@@ -13,6 +13,7 @@ from instard.jobs.processes import Processes
 from instard.jobs.queue import Queue
 from instard.jobs.record import Record
 from instard.jobs.table import STARTED_STATES, JobTable, state_topic
+from instard.rpc.access import Caller
 from instard.rpc.calls import Call, Wait
 from instard.store.events import EventLog
 
@@ -25,6 +26,13 @@ def find(table: JobTable, id: str) -> Record:
         raise refusal(
             "NoSuchJob", f"there is no job {id}; `instar ps --all` lists those that have not been pruned", id=id
         )
+    return record
+
+
+def find_own(table: JobTable, caller: Caller, id: str, action: str) -> Record:
+    """For its owner and admins alone. `action` completes "may ... job ID"."""
+    record = find(table, id)
+    caller.require_owner(record.job.uid, f"{action} job {id}")
     return record
 
 
@@ -78,8 +86,7 @@ class Queries:
         return page
 
     def list_processes(self, call: Call, request: m.JobRequest) -> m.Processes:
-        record = find(self._table, request.id)
-        call.caller.require_owner(record.job.uid, f"list the processes of job {request.id}")
+        record = find_own(self._table, call.caller, request.id, "list the processes of")
         targets = self._table.members(request.id) if record.job.array else [record]
         pids = [pid for each in targets if each.job.state in STARTED_STATES for pid in self._processes.pids(each)]
         return m.Processes([process for process in map(_describe, pids) if process])

@@ -8,12 +8,18 @@ Fields are only ever added, with defaults. After a rollback, an older release sa
 fields that it lacks, so what must survive that needs a column of its own.
 """
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from instar.messages import Job
 from instard.backend import Leader
 
 NOW = 0.0  # As a time to wake.
+
+
+def soonest(wakes: Iterable[float | None]) -> float | None:
+    return min((wake for wake in wakes if wake is not None), default=None)
 
 
 class Spec(Struct, omit_defaults=True):

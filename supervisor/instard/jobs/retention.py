@@ -6,7 +6,7 @@ import msgspec
 
 from instar.messages import Job
 from instard.config import model
-from instard.jobs.logs import Log
+from instard.jobs.logs import Log, folder_of
 from instard.jobs.record import Record
 from instard.keeper import logs
 from instard.store.database import Database
@@ -76,7 +76,10 @@ class Retention:
             if (budget := self._delete(member, budget)) <= 1:
                 return 0
         record = msgspec.json.decode(self._db.value("SELECT body FROM jobs WHERE id = ?", id), type=Record)
-        self._delete_log_of_service(record.job) if record.job.service else logs.delete(Log(self._state_dir, id).folder)
+        if record.job.service:
+            self._delete_log_of_service(record.job)
+        else:
+            logs.delete(folder_of(self._state_dir, id))
         self._db.write("DELETE FROM jobs WHERE id = ?", id)
         self._db.write("DELETE FROM parts WHERE id = ?", id)
         self._keys.forget(id)

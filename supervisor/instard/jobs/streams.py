@@ -8,7 +8,7 @@ from instar.messages import InputRequest, InputTaken, LogChunk, LogsRequest
 from instard.errors import refusal
 from instard.jobs.keeper_link import KeeperLink
 from instard.jobs.logs import Log
-from instard.jobs.queries import find
+from instard.jobs.queries import find_own
 from instard.jobs.reading import Reading, Source
 from instard.jobs.table import JobTable, output_topic, state_topic
 from instard.notifier import Notifier
@@ -52,8 +52,8 @@ class Streams:
         return Wait(output_topic(message["id"]))
 
     def write(self, call: Call, request: InputRequest) -> InputTaken | Wait:
-        record, id, end = find(self._table, request.id), request.id, request.offset + len(request.data)
-        call.caller.require_owner(record.job.uid, f"write to job {id}")
+        id, end = request.id, request.offset + len(request.data)
+        record = find_own(self._table, call.caller, id, "write to")
         if record.is_finished or record.exit:
             return InputTaken(request.offset, True)
         if not ((spec := self._table.spec(record)).stdin or spec.terminal):
@@ -77,9 +77,8 @@ class Streams:
         return self._ask({"op": "input", "id": id, "offset": request.offset, "data": data, "close": request.close})
 
     def read(self, call: Call, request: LogsRequest) -> LogChunk | More | Wait:
-        record = find(self._table, request.id)
+        record = find_own(self._table, call.caller, request.id, "read the output of")
         job = record.job
-        call.caller.require_owner(job.uid, f"read the output of job {job.id}")
         if job.array:
             first = f"{job.id}_{re.split('[-,]', job.array.indices)[0]}"
             raise refusal("WrongState", f"{job.id} is an array; name one of its tasks, such as {first}", id=job.id)

@@ -14,7 +14,7 @@ from instard.jobs.bookings import Bookings
 from instard.jobs.gpus import GpuPool
 from instard.jobs.lifecycle import Lifecycle
 from instard.jobs.parts import JobParts
-from instard.jobs.queries import find
+from instard.jobs.queries import find, find_own
 from instard.jobs.queue import Queue
 from instard.jobs.record import NOW, Record, Spec
 from instard.jobs.table import ANY_FINISHED, JobTable, state_topic
@@ -55,11 +55,9 @@ class Submission:
             return self._parts.when_held(id) if request.part else m.Submitted(id)
         if self.closed:
             raise refusal("Unavailable", self.closed)
-        parent = find(self._table, request.in_job) if request.in_job else None
-        if parent:
-            caller.require_owner(parent.job.uid, f"run a step in job {parent.job.id}")
-            if self._queue.is_about_to_run(parent):
-                return Wait(state_topic(parent.job.id))
+        parent = find_own(self._table, caller, request.in_job, "run a step in") if request.in_job else None
+        if parent and self._queue.is_about_to_run(parent):
+            return Wait(state_topic(parent.job.id))
         with self._db.transaction():
             record = self._add_step(request, caller, parent) if parent else self._add_job(request, caller)
             self._keys.record(caller.uid, "Submit", request.key, essence, record.job.id)

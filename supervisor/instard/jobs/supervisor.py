@@ -11,6 +11,7 @@ from typing import Any
 
 import trio
 
+from instar.messages import ACTIVE_STATES
 from instard.jobs import hooks, keeper_link
 from instard.jobs.keeper_link import KeeperInfo, KeeperLink
 from instard.jobs.lifecycle import Lifecycle
@@ -175,7 +176,7 @@ class Supervisor:
             self._lifecycle.on_hook_report(record, None)
 
     async def end_all(self, reason: str, grace: float, *, queued_too: bool) -> None:
-        states = ("queued", *STARTED_STATES) if queued_too else STARTED_STATES
+        states = ACTIVE_STATES if queued_too else STARTED_STATES
         ids = [id for state in states for id in self._table.ids(state, of_arrays=True) if queued_too]
         ids += (id for state in states for id in self._table.ids(state))
         for first in range(0, len(ids), _BATCH):

@@ -11,7 +11,7 @@ from instar import messages as m
 from instard.config.model import Jobs
 from instard.errors import refusal
 from instard.jobs.freezer import Freezer, credit
-from instard.jobs.queries import find
+from instard.jobs.queries import find, find_own
 from instard.jobs.record import NOW, Ballot, Record, Suspension
 from instard.jobs.table import JobTable, state_topic
 from instard.rpc.access import Caller
@@ -32,8 +32,7 @@ class Suspending:
         self._poke = poke
 
     def _find(self, call: Call, id: str, action: str) -> Record:
-        record = find(self._table, id)
-        call.caller.require_owner(record.job.uid, f"{action} job {id}")
+        record = find_own(self._table, call.caller, id, action)
         if record.kind == "step":
             raise refusal("WrongState", f"{id} is a step; {action} its job, {record.job.parent}", id=id)
         return record

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import msgspec
 
-from instar.messages import Job
+from instar.messages import ACTIVE_STATES, Job
 from instard.jobs import arrays
 from instard.jobs.bookings import Bookings
 from instard.jobs.record import NOW, Record, Spec
@@ -118,7 +118,7 @@ class JobTable:
     def _count(self, record: Record, before: str, after: str, jobs: int) -> None:
         self._tallies.add("jobs", before, -jobs)
         self._tallies.add("jobs", after, jobs)
-        if after not in ("queued", *STARTED_STATES):
+        if after not in ACTIVE_STATES:
             self._tallies.add("finished", after, jobs)
             self._tallies.add("unfinished", str(record.job.uid), -jobs)
 

@@ -41,6 +41,14 @@ def user_name(uid: int) -> str:
         return str(uid)
 
 
+def uid_named(name: str) -> int:
+    """By its name or its number. Raises ValueError."""
+    try:
+        return (pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)).pw_uid
+    except (KeyError, ValueError, OverflowError):
+        raise ValueError(f"there is no user {name!r}") from None
+
+
 def check_access(access: Access, document: Document) -> None:
     for key in ("users", "admins"):
         for name in getattr(access, key):

@@ -12,7 +12,7 @@ from instard.config.services import Probe
 from instard.config.services import Service as Settings
 from instard.jobs.keeper_link import KeeperLink
 from instard.jobs.queue import Queue
-from instard.jobs.record import Record
+from instard.jobs.record import Record, soonest
 from instard.jobs.salvage import Salvage
 from instard.jobs.table import JobTable
 from instard.services.spawner import Spawner
@@ -74,7 +74,7 @@ class Instances:
             if key not in taken:
                 service.slots.append(Slot(*key, roll=service.roll if target is service.next else None))
         wakes += self._start_due(service, wanted, now)
-        return min((wake for wake in wakes if wake is not None), default=None)
+        return soonest(wakes)
 
     def _wanted(self, service: Service) -> dict[tuple[int, int], Target]:
         live, next = service.live, service.next

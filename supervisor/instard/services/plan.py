@@ -1,7 +1,6 @@
 """What a config means for the services that there are."""
 
 import os
-import pwd
 from collections.abc import Iterator, Mapping
 
 from instar.errors import CallError
@@ -11,6 +10,7 @@ from instard.backend import Support
 from instard.config.services import Service as Settings
 from instard.jobs.gpus import GpuPool
 from instard.jobs.limits import require_enforceable
+from instard.rpc.access import uid_named
 from instard.services.state import Service, Target
 
 # A change to one of these needs new processes. Any other takes effect on those that run.
@@ -34,10 +34,7 @@ def uid_of(settings: Settings) -> int:
     """Raises ValueError."""
     if (name := settings.user) is None:
         return os.geteuid()
-    try:
-        uid = (pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)).pw_uid
-    except (KeyError, OverflowError):
-        raise ValueError(f"there is no user {name!r}") from None
+    uid = uid_named(name)
     if os.geteuid() not in (0, uid):
         raise ValueError(f"only a daemon that runs as root can run it as {name}")
     return uid
