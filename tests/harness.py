@@ -33,6 +33,7 @@ ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each daemon would compile all of 
 _SITE = site_of(os.getpid(), "probe", [os.getpid()])
 USABLE = [name for name, backend in (("v2", V2Backend()), ("v1", V1Backend())) if not backend.probe(_SITE).problem]
 USABLE.append("none")
+DOOMED = "async def task():\n 1 / 0\ndef setup(context):\n context.add_task(task)"  # A plugin that fails its probation.
 
 
 def until(condition, what=""):
@@ -259,8 +260,7 @@ class Node:
     def roll_back(self):
         """A reconfigure whose daemon serves, and then fails its probation."""
         good = (self.dir / "instar.toml").read_text()
-        source = "async def task():\n 1 / 0\ndef setup(context):\n context.add_task(task)"
-        self.write("instar.toml", good + self.plugin("doomed", source))
+        self.write("instar.toml", good + self.plugin("doomed", DOOMED))
         assert "ZeroDivisionError" in self.cli("reconfigure", "--probation", "30s", status=1).stderr
         self.write("instar.toml", good)
 

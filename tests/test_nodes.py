@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cluster import SSHD, Cluster
-from harness import BIN, PATIENCE, ROOT, alive, hook, until
+from harness import BIN, DOOMED, PATIENCE, ROOT, alive, hook, until
 from instar.aio import AsyncClient
 from instar.client import Client
 from instar.errors import NoDaemon
@@ -20,7 +20,6 @@ pytestmark = [pytest.mark.skipif(not SSHD, reason="needs sshd"), pytest.mark.xdi
 
 ALL, THREE = "n[1-8]", "n[1-3]"
 AWKWARD = ["a b", "it's", '"q"', "$HOME", "`id`", "%h %n %%", "two\nlines", "", "-w", "\\", "caf\udce9"]
-DOOMED = "async def task():\n 1 / 0\ndef setup(context):\n context.add_task(task)"
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from instar._channel import Channel
 from instar.errors import CallError, NoDaemon
 from instarctl.logs import write_all
 from instarctl.main import main
-from instarctl.output import UsageError, print_json
+from instarctl.output import UsageError, print_json, print_refusal
 
 
 def bridge(channel: Channel, options: argparse.Namespace) -> None:
@@ -69,5 +69,5 @@ def relay(channel: Channel, options: argparse.Namespace) -> int:
         reply.get("job", {}).pop("nodes", None)  # The caller knows them, and would get them from each.
         print_json({"parameters": reply})
     except CallError as error:
-        print_json({"error": error.name, "parameters": error.parameters})
+        print_refusal(error)
     return 0

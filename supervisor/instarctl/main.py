@@ -12,7 +12,7 @@ from instar.errors import CallError, InstarError, NoDaemon
 from instar.text import printable
 from instarctl import values
 from instarctl.commands import ALIASES, COMMANDS, EXITS_AS_JOB, OWN_FAILURE, PRIVATE
-from instarctl.output import Failure, UsageError, complain, print_json
+from instarctl.output import Failure, UsageError, complain, print_refusal
 
 FAILED, NO_DAEMON, INTERRUPTED, BROKEN_PIPE = 1, 3, 130, 141
 _PLACES = ("--socket", "--dir", "--host", "--nodelist", "-w", "--node-timeout")
@@ -45,7 +45,7 @@ def main(words: list[str] | None = None) -> int:
         status = NO_DAEMON
     except (InstarError, Failure) as error:
         if options.json and isinstance(error, CallError):
-            print_json({"error": error.name, "parameters": error.parameters})
+            print_refusal(error)
         complain(str(error))
         status = FAILED
     except KeyboardInterrupt:

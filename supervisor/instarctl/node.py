@@ -18,6 +18,7 @@ from instarctl.output import (
     moment,
     print_fields,
     print_json,
+    print_refusal,
     print_table,
 )
 
@@ -90,7 +91,7 @@ def reconfigure(channel: Channel, options: argparse.Namespace) -> int:
         if error.name != "io.instar.RolledBack":
             raise
         if options.json:
-            print_json({"error": error.name, "parameters": error.parameters})
+            print_refusal(error)
         verb = "would roll" if options.dry_run else "rolled"
         complain("{} back in {phase}; generation {generation} still serves\n{message}".format(verb, **error.parameters))
         return 1

@@ -13,6 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
+    from instar.errors import CallError
+
 VERDICT_UNKNOWN = 4
 _RED, _GREEN, _YELLOW = 31, 32, 33
 _COLOURS = {
@@ -41,6 +43,10 @@ def lines(text: str) -> str:
 
 def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
+
+
+def print_refusal(error: CallError) -> None:
+    print_json({"error": error.name, "parameters": error.parameters})
 
 
 def moment(unix_time: float) -> str:

@@ -9,6 +9,7 @@ import fcntl
 import os
 import resource
 import select
+import socket
 import struct
 import time
 
@@ -108,6 +109,11 @@ def process_stat(pid: int) -> list[bytes] | None:
         return None
 
 
+def is_live(stat: list[bytes]) -> bool:
+    """A process whose first thread has exited shows as a zombie, although its other threads run."""
+    return stat[0] != b"Z" or int(stat[17]) > 1
+
+
 def start_ticks(pid: int) -> int | None:
     """With the boot id, this tells a process from a later one that has the same pid."""
     fields = process_stat(pid)
@@ -137,6 +143,12 @@ def is_our_child(pid: int) -> bool:
     except ChildProcessError:
         return False
     return True
+
+
+def peer_of(sock: socket.socket) -> tuple[int, int]:
+    """The pid and the uid at the other end of a Unix socket."""
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
 
 
 def try_lock(fd: int) -> int | None:

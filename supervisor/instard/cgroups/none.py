@@ -10,7 +10,7 @@ from instard.cgroups.files import signal_all, stop_all
 from instard.plugin import Backend, Group, Leader, Site, Support
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_STATE, _PARENT, _SESSION, _TIMES, _THREADS, _START, _RSS = 0, 1, 3, slice(11, 15), 17, 19, 21
+_TIMES, _START, _RSS = slice(11, 15), 19, 21
 
 
 class NoBackend(Backend):
@@ -61,7 +61,7 @@ class _Session(Group):
         while pending:
             pid = pending.pop()
             stat = None if pid in members else linux.process_stat(pid)
-            if stat and int(stat[_START]) >= leader.ticks and (stat[_STATE] != b"Z" or int(stat[_THREADS]) > 1):
+            if stat and int(stat[_START]) >= leader.ticks and linux.is_live(stat):
                 members[pid] = stat
                 pending += _children(pid)
         return members

@@ -19,7 +19,6 @@ from instard.jobs.lifecycle import Lifecycle
 from instard.jobs.processes import Processes
 from instard.jobs.queries import find, find_own
 from instard.jobs.queue import Queue
-from instard.jobs.record import Record
 from instard.jobs.table import JobTable, state_topic
 from instard.rpc.calls import Call, Wait
 from instard.store import Store
@@ -48,9 +47,6 @@ class Control:
         self._lifecycle = lifecycle
         self._poke = poke
 
-    def _targets(self, record: Record) -> list[Record]:
-        return self._table.members(record.job.id) if record.job.array else [record]
-
     def cancel(self, call: Call, request: m.CancelRequest) -> m.JobReply:
         record, config = find_own(self._table, call.caller, request.id, "cancel"), self._config
         grace = config.grace if request.grace_seconds is None else request.grace_seconds
@@ -59,9 +55,10 @@ class Control:
                 raise refusal(
                     "LimitExceeded", f"the grace is at most jobs.max_grace, {format_duration(config.max_grace)}"
                 )
-            if any(each.suspension for each in self._targets(record)):
+            targets = self._table.targets(record)
+            if any(each.suspension for each in targets):
                 grace = min(grace, config.grace)  # It is thawed for its grace, with no hook asked.
-            for deadline in filter(None, (each.deadline for each in self._targets(record))):
+            for deadline in filter(None, (each.deadline for each in targets)):
                 grace = min(grace, max(deadline - time.monotonic(), 0) + config.grace)
         if record.kind == "step" and record.suspension:
             raise refusal(
@@ -78,7 +75,7 @@ class Control:
             return m.JobReply(record.job)
         if self._queue.is_about_to_run(record):
             return Wait(state_topic(id))
-        targets = [each for each in self._targets(record) if each.leader and not each.exit]
+        targets = [each for each in self._table.targets(record) if each.leader and not each.exit]
         if not targets:
             raise refusal("WrongState", f"job {id} has no process: it is {record.job.state}", id=id)
         if request.signal == signal.SIGCONT and any(each.suspension for each in targets):

@@ -12,7 +12,6 @@ import os
 import signal
 import socket
 import sqlite3
-import struct
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -120,7 +119,7 @@ class KeeperLink:
             self._starts.inc()
             self._has_started_one = True
         try:
-            pid, _, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            pid, _ = linux.peer_of(sock)
             await self._enter_scope(pid)
         except BaseException:
             sock.close()

@@ -87,7 +87,7 @@ class Queries:
 
     def list_processes(self, call: Call, request: m.JobRequest) -> m.Processes:
         record = find_own(self._table, call.caller, request.id, "list the processes of")
-        targets = self._table.members(request.id) if record.job.array else [record]
+        targets = self._table.targets(record)
         pids = [pid for each in targets if each.job.state in STARTED_STATES for pid in self._processes.pids(each)]
         return m.Processes([process for process in map(_describe, pids) if process])
 

@@ -184,6 +184,10 @@ class JobTable:
         rows = self._db.rows("SELECT body, wake_at FROM jobs WHERE parent = ? AND finished_at IS NULL", id)
         return [_load(*row) for row in rows]
 
+    def targets(self, record: Record) -> list[Record]:
+        """What a call about it acts on: an array's started tasks, or else the job itself."""
+        return self.members(record.job.id) if record.job.array else [record]
+
     def count_members(self, id: str) -> int:
         return int(self._db.value("SELECT count(*) FROM jobs WHERE parent = ? AND finished_at IS NULL", id))
 

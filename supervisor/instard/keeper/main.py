@@ -7,7 +7,6 @@ import json
 import os
 import signal
 import socket
-import struct
 import sys
 import time
 import traceback
@@ -137,7 +136,7 @@ class Keeper:
             sock, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):
             return
-        _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        _, uid = linux.peer_of(sock)
         if uid == os.geteuid():
             self._loop.watch(sock.fileno(), functools.partial(self._read, Frames(sock)))
         else:

@@ -269,7 +269,7 @@ class Tasks:
 
     def _poll_orphan(self, task: Task) -> None:
         fields = linux.process_stat(task["pid"])
-        if fields and int(fields[19]) == task["ticks"] and (fields[0] != b"Z" or int(fields[17]) > 1):
+        if fields and int(fields[19]) == task["ticks"] and linux.is_live(fields):
             self._loop.later(1, functools.partial(self._poll_orphan, task))
         else:
             del self._orphans[task["id"]]

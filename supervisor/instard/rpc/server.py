@@ -5,13 +5,12 @@ import errno
 import logging
 import os
 import select
-import socket
-import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import trio
 
+from instard import linux
 from instard.metrics import http
 from instard.notifier import Notifier
 from instard.rpc.connection import Connection, State, WireProtocol
@@ -105,7 +104,7 @@ class Server:
                 sock.setblocking(False)
                 state = State(address, protocol)
                 if protocol == "varlink":
-                    _, state.uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                    _, state.uid = linux.peer_of(sock)
                     if words := self._turn_away(state.uid, self._by_uid[state.uid], len(self)):
                         sock.send(words)
                         continue
