@@ -78,6 +78,20 @@ def test_the_cgroups_are_removed_before_the_keeper_leaves(idle):
     assert set(re.findall(r"rmdir with keeper (\w+)", idle.log())) == {str(keeper)}
 
 
+def test_the_socket_takes_calls_from_the_moment_it_exists(idle):
+    preempted_before_listen = """
+        import socket, time
+        listen = socket.socket.listen
+        socket.socket.listen = lambda *arguments: time.sleep(0.5) or listen(*arguments)
+    """
+    slow = idle.write("slow/sitecustomize.py", preempted_before_listen).parent
+    idle.write("instar.sock.new", "left by a front that was killed as it started")
+    idle.front = subprocess.Popen([idle.bin / "instard"], env={**idle.env, "PYTHONPATH": str(slow)})
+    until(idle.socket.exists)
+    assert idle.status().front_pid == idle.front.pid
+    assert list(idle.dir.glob("*.new")) == []
+
+
 def test_sighup_straight_after_the_start_is_not_fatal(idle):
     idle.front = subprocess.Popen([idle.bin / "instard"], env=idle.env, stderr=subprocess.DEVNULL)
     until(idle.socket.exists)

@@ -134,13 +134,16 @@ def _lock(path: str, folder: str) -> None:
 
 def _listen(path: str) -> socket.socket:
     """The front holds the listener too, so that callers queue up while a crashed daemon restarts."""
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+    draft = path + ".new"  # Scripts wait for the path, so it must not appear while it would refuse them.
+    for stale in (path, draft):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(stale)
     listener = socket.socket(socket.AF_UNIX)
-    with ShortAddress(path) as address:
+    with ShortAddress(draft) as address:
         listener.bind(address)
-    os.chmod(path, 0o666 if os.geteuid() == 0 else 0o600)  # A root daemon checks each call instead.
+    os.chmod(draft, 0o666 if os.geteuid() == 0 else 0o600)  # A root daemon checks each call instead.
     listener.listen(4096)
+    os.replace(draft, path)
     return listener
 
 
