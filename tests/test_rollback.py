@@ -8,6 +8,14 @@ import pytest
 from harness import Node, alive, until
 
 IN_PROBATION = "import ctypes, os, time\nasync def task():\n    {}\ndef setup(context): context.add_task(task)"
+SLOW_STACK = """import faulthandler, os, signal, time
+def preempted(*_):
+    os.write(2, b"Stack") and time.sleep(0.3)
+    faulthandler.dump_traceback(all_threads=False)
+faulthandler.unregister(signal.SIGUSR1)
+signal.signal(signal.SIGUSR1, preempted)
+time.sleep(600)
+"""
 
 # The config, the plugin, and the phase, reason and words of the verdict.
 CASES = {
@@ -38,6 +46,7 @@ CASES = {
     ),
     "segfaults": ("", "import ctypes\nctypes.string_at(0)", "load died", ["SIGSEGV", 'bad.py", line 2']),
     "hangs": ("", "import time\ntime.sleep(600)", "load timeout", ["hung while loading", 'bad.py", line 2']),
+    "hangs, and is slow to say where": ("", SLOW_STACK, "load timeout", ["hung while loading", 'bad.py", line 7']),
     "kills in probation": ("", IN_PROBATION.format("os.kill(os.getpid(), 9)"), "* died", ["killed by SIGKILL"]),
     "segfaults in probation": ("", IN_PROBATION.format("ctypes.string_at(0)"), "* died", ['bad.py", line 3']),
     "wedges in probation": ("", IN_PROBATION.format("time.sleep(600)"), "* timeout", ["hung", 'bad.py", line 3']),

@@ -16,6 +16,8 @@ from instard.handoff.link import Link
 from instard.jobs.outcome import signal_name
 
 _SHOWN_BYTES = 8 << 10
+_STACK_SECONDS = 2.0  # Spent in full only on one that is stopped, or whose stack is too deep to be shown whole.
+_LAST_FRAME = b" in _run_module_as_main\n"
 _HELD_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
@@ -104,10 +106,9 @@ class Successor:
     async def ask_for_stack(self) -> None:
         size = os.fstat(self._output).st_size
         os.kill(self.pid, signal.SIGUSR1)
-        with trio.move_on_after(0.5):
-            while os.fstat(self._output).st_size == size:
+        with trio.move_on_after(_STACK_SECONDS):  # It is written a few words at a time.
+            while _LAST_FRAME not in os.pread(self._output, 1 << 20, size):
                 await trio.sleep(0.01)
-            await trio.sleep(0.05)  # It is written a few words at a time.
 
     def output(self) -> str:
         start = max(os.fstat(self._output).st_size - _SHOWN_BYTES, 0)
