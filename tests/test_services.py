@@ -195,8 +195,10 @@ def test_an_essential_service_ends_instard_with_its_status(idle):
     with open(idle.dir / "stdout", "w") as stdout:
         idle.write("stay", "")
         node = idle.start(stdout=stdout)
+    until(lambda: node.cli("logs", "main").stdout.count("last words") == 1)
     node.cli("restart", "main")
     node.client.reconfigure()
+    until(lambda: node.cli("logs", "main").stdout.count("last words") == 2)
     node.cli("signal", "USR1", "main")
     assert node.front.wait(PATIENCE) == 128 + signal.SIGUSR1
     assert (node.dir / "stdout").read_text() == "last words\n" * 2
