@@ -1,5 +1,6 @@
 """What `run` passes on, terminals, and completion."""
 
+import contextlib
 import random
 import shlex
 import shutil
@@ -8,9 +9,10 @@ import subprocess
 
 import pytest
 
-from harness import BIN, Terminal, until
+from harness import BIN, PATIENCE, Terminal, until
 from instarctl.commands import COMMANDS
 from instarctl.main import command_parser
+from instard import linux
 
 
 def test_stdin_arrives_whole_through_a_reconfigure_a_rollback_and_a_crash(node):
@@ -39,6 +41,28 @@ def test_signals_are_forwarded_and_a_warning_comes_before_the_limit(shared):
     shared.cli("update", id, "--time", "1h0.1s")
     shared.cli("wait", id, status=9)
     assert "--time that is longer" in shared.cli("submit", "--warn", "USR1@1h", "true", status=1).stderr
+
+
+@pytest.mark.parametrize("command", ["run", "logs"])
+def test_a_signal_that_interrupts_no_system_call_is_heeded(shared, command):
+    """As is one that comes just before the command waits for the daemon. Here another thread takes it."""
+    source = """
+        import signal, threading
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell leaves it ignored.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    """
+    env = {**shared.env, "PYTHONPATH": str(shared.write("deaf/sitecustomize.py", source).parent)}
+    script = "echo up; exec sleep 600"
+    words = ["run", "sh", "-c", script] if command == "run" else ["logs", "-f", shared.sh(script)]
+    with shared.popen(*words, env=env) as client, contextlib.ExitStack() as cleanup:
+        cleanup.callback(client.kill)
+        assert client.stdout.readline() == "up\n"
+        until(lambda: linux.process_stat(client.pid)[0] == b"S")
+        client.send_signal(signal.SIGINT)
+        assert client.wait(PATIENCE) == 128 + (signal.SIGTERM if command == "run" else signal.SIGINT)
+    if command == "logs":
+        shared.cli("cancel", words[-1])
 
 
 def test_a_shell_on_a_terminal_is_not_disturbed(node):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import select
+import signal
 import socket
 import time
 
@@ -23,6 +26,15 @@ class Channel:
         self.patience = patience
         self._idle: socket.socket | None = None
         self._seen_daemon = False
+        self._signals: int | None = None
+
+    def wake_on_signals(self) -> None:
+        """For a program of our own, as a process has one wakeup fd.
+
+        Python would leave a signal that comes just before `recv` unhandled until the daemon next speaks.
+        """
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
 
     def close(self) -> None:
         if self._idle:
@@ -52,7 +64,7 @@ class Channel:
                     exchange.not_sent()  # Read on: the daemon may have said why before it hung up.
                 while not exchange.finished:
                     if (reply := exchange.next_reply()) is None:
-                        exchange.receive(sock.recv(1 << 18))
+                        exchange.receive(self._receive(sock))
                     else:
                         yield reply
             except OSError as error:
@@ -62,6 +74,18 @@ class Channel:
                     self._idle = sock
                 elif sock:
                     sock.close()
+
+    def _receive(self, sock: socket.socket) -> bytes:
+        if self._signals is not None:
+            watched = select.poll()
+            for fd in (sock.fileno(), self._signals):
+                watched.register(fd, select.POLLIN)
+            while sock.fileno() not in dict(watched.poll()):
+                try:
+                    os.read(self._signals, 4096)
+                except BlockingIOError:
+                    continue  # The handler made a call, which emptied it.
+        return sock.recv(1 << 18)
 
     def connect(self) -> socket.socket:
         tunnel = None if isinstance(self._place, str) else self._place.dial()

@@ -35,7 +35,8 @@ def main(words: list[str] | None = None) -> int:
             raise UsageError("--node-timeout and --batch go with --nodelist")
         else:
             command = getattr(module, name, None) or getattr(module, f"{name}_")
-            status = command(channel := _channel(options), options) or 0
+            (channel := _channel(options)).wake_on_signals()
+            status = command(channel, options) or 0
         sys.stdout.flush()
         return status
     except UsageError as error:
