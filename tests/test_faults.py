@@ -32,6 +32,10 @@ def setup(context, has=Folder.has):
     Folder.has = lambda self, file: file not in ("cgroup.kill", "cgroup.freeze", "memory.peak") and has(self, file)
 """
 BACK_UP = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).backup(sqlite3.connect(sys.argv[2]))"
+REWIND = """
+import sqlite3, sys
+sys.exit(sqlite3.connect(sys.argv[1], timeout=60).execute("PRAGMA wal_checkpoint(RESTART)").fetchone()[0])
+"""
 JUMPING_CLOCK = """
 import time
 def setup(context, real=time.time):
@@ -64,7 +68,10 @@ def test_when_only_the_keeper_finds_the_disk_full_jobs_wait_and_no_probe_fails(i
     health = 'health = { command = ["true"], interval = "10ms", failures = 1 }'
     idle.configure(f'[services.a]\ncommand = ["sleep", "600"]\nsettle = "0"\n{health}')
     node, filler = idle, cramped()
-    node.client.wait(node.sh("true", array="1-150"))  # The store now has room of its own, in its write-ahead log.
+    # Give the store room of its own: a long write-ahead log, which it will write from the start.
+    node.client.wait(node.sh("true", array="1-150"))
+    inside = ["nsenter", "--mount", "--target", str(node.front.pid)]
+    subprocess.run([*inside, sys.executable, "-c", REWIND, node.dir / "state/instar.db"], check=True)
     instance = node.client.get_job("a:0")
     fill(filler)
     array = node.sh("echo $INSTAR_ARRAY_INDEX >>ran", array="10-49")

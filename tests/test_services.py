@@ -118,6 +118,7 @@ def test_a_kill_in_mid_roll_ends_with_exactly_the_wanted_instances(node, how, vi
     (node.dir / "hold").unlink()
     assert caller.wait() == (how == "reconfigure")
     until(lambda: [(len(each.instances), each.state) for each in node.client.list_services()] == [(2, "running")] * 2)
+    until(lambda: {*pids(node, "a"), *pids(node, "b")} <= set(map(int, lines(node, "started"))))
     assert sorted(filter(alive, map(int, lines(node, "started")))) == sorted(pids(node, "a") + pids(node, "b"))
     assert (pids(node, "a") == old) == (how == "reconfigure") and len(node.client.list_jobs().jobs) == 4
 
