@@ -59,6 +59,24 @@ def test_shutdown_kill_ends_all_work_and_removes_the_cgroups(node):
     assert node.start().client.get_job(job.id).reason == "cancelled by a shutdown"
 
 
+@pytest.mark.long
+def test_shutdown_kill_outlasts_a_queue_that_is_slow_to_cancel(idle):
+    as_slow_as_a_huge_queue = """
+        import time
+        from instard.jobs import lifecycle, supervisor
+
+        def setup(context, stop=lifecycle.Lifecycle.stop):
+            supervisor._BATCH = 1
+            lifecycle.Lifecycle.stop = lambda *words, **keys: time.sleep(0.2) or stop(*words, **keys)
+    """
+    idle.configure("[queue]\nmax_running = 1\n" + idle.plugin("slow", as_slow_as_a_huge_queue))
+    job = idle.start().running()
+    queued = [idle.sh("true") for _ in range(125)]
+    idle.cli("shutdown", "--kill")
+    assert not alive(job.pid) and idle.front.wait(PATIENCE) == 0
+    assert idle.start().client.get_job(queued[-1]).state == "cancelled"
+
+
 def test_the_cgroups_are_removed_before_the_keeper_leaves(idle):
     if idle.backend == "none":
         pytest.skip("the none backend has no cgroup")

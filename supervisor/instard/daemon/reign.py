@@ -98,9 +98,10 @@ async def _end_work(parts: Parts, grace: float, *, queued_too: bool) -> None:
     graces = [grace if queued_too else service.grace for service in parts.config.services.values()]
     patience = grace + sum(graces) + parts.hook_seconds + _STUCK_SECONDS
     try:
-        with trio.move_on_after(patience):
-            parts.work.services.halt(max(graces, default=grace))
-            await parts.work.supervisor.end_all("cancelled by a shutdown", grace, queued_too=queued_too)
+        parts.work.services.halt(max(graces, default=grace))
+        await parts.work.supervisor.stop_all("cancelled by a shutdown", grace, queued_too=queued_too)
+        with trio.move_on_after(patience):  # From here, as a long queue takes any time to cancel.
+            await parts.work.supervisor.all_ended()
             await parts.work.services.halted()
     except sqlite3.Error as error:
         log.error("killing all work without a record of it, as the store says: %s", error)

@@ -175,7 +175,7 @@ class Supervisor:
         elif record.chain and record.chain.task == task:
             self._lifecycle.on_hook_report(record, None)
 
-    async def end_all(self, reason: str, grace: float, *, queued_too: bool) -> None:
+    async def stop_all(self, reason: str, grace: float, *, queued_too: bool) -> None:
         states = ACTIVE_STATES if queued_too else STARTED_STATES
         ids = [id for state in states for id in self._table.ids(state, of_arrays=True) if queued_too]
         ids += (id for state in states for id in self._table.ids(state))
@@ -186,5 +186,7 @@ class Supervisor:
                         self._lifecycle.stop(record, "cancelled", reason, grace)
             self.poke()
             await trio.lowlevel.checkpoint()
+
+    async def all_ended(self) -> None:
         while self._table.started():
             await self._notifier.wait(ANY_FINISHED)
