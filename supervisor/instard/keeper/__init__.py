@@ -3,32 +3,41 @@
 It has no policy. It runs from an archive that the daemon builds of this folder and `SHARED_MODULES`,
 on the standard library alone. Its link carries JSON lines with an `op`, and changes only by addition.
 
+A *child* is a process that the keeper forks and follows. A daemon or keeper of an older release depends on the words
+of the link, the journal and the snapshot, so some of those differ from the code's:
+
+    task, tasks     a child, and the children; never the element of an array
+    drain, drained  close a child's output, and whether it is closed; nothing to do with draining a node
+    hold            the offset that a child's attached reader has reached; nothing to do with a held job
+    held_leftovers  processes that outlived a child had to wait for that reader
+    holds_cgroups   the keeper's presence keeps the jobs' cgroups in being
+
 From the daemon:
 
     attach   `epoch`: drop older links, and answer with `state`. With `holds_cgroups`, stay until every
              exit is recorded: systemd would remove the empty scope, and with it the jobs' OOM counts
-    launch   start task `id`, unless it is known already; answered by `task`. In probation the keeper
+    launch   start child `id`, unless it is known already; answered by `task`. In probation the keeper
              may be older than the daemon, which must hold back a launch whose fields it would ignore
     adopt    watch a process that the journal has lost; answered by `task`
     report   answer with `task`
     watch    answer with `output` once the log `id` has grown beyond `end`
-    hold     the attached reader of task `id` has reached `offset`
+    hold     the attached reader of child `id` has reached `offset`
     socket   keep the listener that comes with this message for `address`; with none, close it
-    drain    read the rest of an ended task's output, close it, and answer with `task`; `killed` says that
-             its leftovers were
-    forget   the daemon has recorded the end of task `id`; with `logs`, delete those too
-    input    write `data` at `offset` of the task's stdin, and perhaps `close` it; answered by `input`
-    resize   the task's `terminal`
+    drain    flush and close the output of a child that has ended, and answer with `task`; `killed` says that
+             the daemon had to kill its leftovers
+    forget   the daemon has recorded the end of child `id`; with `logs`, delete those too
+    input    write `data` at `offset` of the child's stdin, and perhaps `close` it; answered by `input`
+    resize   set the size of the child's `terminal`
     upgrade  exec the archive that comes with this message
-    release  exit as soon as no task runs
+    release  exit as soon as no child runs
 
 From the keeper:
 
-    state    who it is, the ids that are `running`, a report on each task that has `ended`, when each
+    state    who it is, the ids that are `running`, a report on each child that has `ended`, when each
              became `ready`, and its `sockets`
     no_room  the disk is full, so the launch of `id` was dropped
-    ready    task `id` has sent READY=1
-    task     a report, sent whenever a task starts or ends, with the `end` of its own log
+    ready    child `id` has sent READY=1
+    task     a report, sent whenever a child starts or ends, with the `end` of its own log
     output   see `watch`; with `gap`, the log has lost output up to that offset, and cannot show it yet
     input    the `offset` that stdin has reached, and whether it is `closed`
 """

@@ -39,8 +39,10 @@ def become(launch: dict[str, Any], cgroups: list[int], stdio: list[int], gate: i
     step = "set up its process"
     try:
         os.setsid()
-        passed, listen_env = len(stdio), {}
-        if passed > 3:  # Out of the way first.
+        passed = len(stdio)
+        listen_env = {}
+        if passed > 3:
+            # Our descriptors move above the numbers that `stdio` will take, or dup2 could overwrite one of them.
             gate, *moved = (fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, passed) for fd in (gate, *stdio, *cgroups))
             stdio, cgroups = moved[:passed], moved[passed:]
             listen_env = {"LISTEN_FDS": str(passed - 3), "LISTEN_PID": str(os.getpid())}
@@ -48,7 +50,7 @@ def become(launch: dict[str, Any], cgroups: list[int], stdio: list[int], gate: i
             os.dup2(fd, target)
         if launch.get("terminal"):
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        # Before it enters a cgroup that may be frozen, or it would hold the keeper's sockets open meanwhile.
+        # We close the keeper's sockets before we enter the cgroup, since a frozen one would keep them open.
         kept = sorted([passed - 1, gate, *cgroups])
         for low, high in itertools.pairwise(kept):
             os.closerange(low + 1, high)
@@ -101,7 +103,7 @@ def _shed_inheritance(reset: set[int]) -> None:
     for signum in reset:
         _signal.signal(signum, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-    with contextlib.suppress(OSError):  # Only root may lower it.
+    with contextlib.suppress(OSError):  # Only root may lower the score.
         fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
         os.write(fd, b"0")
 
@@ -126,7 +128,7 @@ def look_up(uid: int) -> dict[str, str]:
 
 
 def own_groups() -> dict[str, Any]:
-    """The part of a launch that gives a task the groups of our own account, and spares it the look-up."""
+    """The fields of a launch that give a child the groups of our own account, and spare it the look-up."""
     with contextlib.suppress(KeyError):
         user = pwd.getpwuid(os.geteuid())
         return {"gid": user.pw_gid, "groups": os.getgrouplist(user.pw_name, user.pw_gid)}

@@ -1,4 +1,4 @@
-"""A task's stdin, when a client feeds it: a pipe, or a terminal. Nothing is buffered here."""
+"""A child's stdin, when a client feeds it: a pipe, or a terminal. Nothing is buffered here."""
 
 import binascii
 import contextlib
@@ -31,9 +31,11 @@ class Inputs:
         with contextlib.suppress(KeyError, OSError):
             fcntl.ioctl(self.fds[id], termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
 
-    def feed(self, task: dict[str, Any], message: dict[str, Any]) -> None:
-        """Answers once something was taken. `task["fed"]` is None if a keeper died with the input open."""
-        id, fed, offset = task["id"], task.get("fed"), message["offset"]
+    def feed(self, child: dict[str, Any], message: dict[str, Any]) -> None:
+        """Answers once something was taken. `child["fed"]` is None if a keeper died with the input open."""
+        id = child["id"]
+        fed = child.get("fed")
+        offset = message["offset"]
         if id in self._full:
             self._loop.unwatch(self.fds[id])
             self._full.remove(id)
@@ -43,20 +45,20 @@ class Inputs:
                 written = os.write(self.fds[id], data) if data else 0
             except BlockingIOError:
                 self._full.add(id)
-                self._loop.watch(self.fds[id], functools.partial(self.feed, task, message), write=True)
+                self._loop.watch(self.fds[id], functools.partial(self.feed, child, message), write=True)
                 return
-            except OSError:  # It has closed its stdin.
-                self._finish(task)
+            except OSError:  # The child has closed its stdin.
+                self._finish(child)
             else:
-                task["fed"] = fed + written
+                child["fed"] = fed + written
                 if message["close"] and written == len(data):
-                    self._finish(task)
-        self._send({"op": "input", "id": id, "asked": offset, "offset": task.get("fed"), "closed": id not in self.fds})
+                    self._finish(child)
+        self._send({"op": "input", "id": id, "asked": offset, "offset": child.get("fed"), "closed": id not in self.fds})
 
-    def _finish(self, task: dict[str, Any]) -> None:
-        task["input"] = "whole"
-        self._record(task)
-        self.close(task["id"])
+    def _finish(self, child: dict[str, Any]) -> None:
+        child["input"] = "whole"
+        self._record(child)
+        self.close(child["id"])
 
     def close(self, id: str) -> None:
         if (fd := self.fds.pop(id, None)) is not None:

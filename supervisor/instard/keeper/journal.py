@@ -1,7 +1,7 @@
-"""The keeper's tasks on disk, for the keeper that follows a killed one.
+"""The keeper's children on disk, for the keeper that follows a killed one.
 
-One JSON object a line; the last line about a task counts. Nothing is synced: this guards against the
-death of a process, and after a power cut the tasks are dead too.
+One JSON object a line; the last line about a child counts. Nothing is synced: this guards against the
+death of a process, and after a power cut the children are dead too.
 """
 
 import json
@@ -27,7 +27,7 @@ class Journal:
                     entry = json.loads(line)
                     latest[entry["id"]] = entry
                 except (ValueError, TypeError, KeyError):
-                    continue  # Torn by a full disk or a power cut.
+                    continue  # A full disk or a power cut has torn this line.
         return [entry for entry in latest.values() if not entry.get("forgotten")]
 
     def append(self, entry: dict[str, Any]) -> None:
@@ -38,7 +38,7 @@ class Journal:
         return self._lines > _SLACK_LINES + 4 * live
 
     def rewrite(self, entries: Iterable[dict[str, Any]]) -> None:
-        self._lines = 0  # Also after a failure, so that a full disk is not tried again for every line.
+        self._lines = 0  # Even a failure resets the count, so that a full disk is not tried again for every line.
         fd = os.open(self._path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
         try:
             _write(fd, b"".join(map(_line, entries)))

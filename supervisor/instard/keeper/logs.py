@@ -75,11 +75,11 @@ class Writer:
             if TRAILER.unpack_from(segment, end - TRAILER.size)[0] != length:
                 break
             start = end
-        self._starts.append(self.end)  # Readers take the rest of a segment that has a next for a gap.
+        self._starts.append(self.end)  # Once another segment follows, readers see the damaged rest as a gap.
         os.close(self._open())
 
     def append(self, data: bytes, cap: int, number: int, index: int, stream: int, keep: int | None = None) -> None:
-        """Whole or not at all. What comes after the offset `keep` stays, also beyond the cap."""
+        """Stores all of `data` or none. What comes after the offset `keep` stays, even beyond the cap."""
         self.transfer(len(data), lambda fd, at: _write(fd, data, at), cap, (number, index, stream), keep)
 
     def transfer(
@@ -93,7 +93,8 @@ class Writer:
         while len(self._starts) > 1 and end - self._starts[0] > cap and (keep is None or self._starts[1] <= keep):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self._folder}/{self._starts.pop(0)}")
-        fd, fields = self._open(), (time.time(), *source)
+        fd = self._open()
+        fields = (time.time(), *source)
         at = self.end - self._starts[-1]
         try:
             _write(fd, HEADER.pack(size, *fields), at)
@@ -121,13 +122,14 @@ class Writer:
 
     def skip_to(self, end: int) -> None:
         if end > self.end:
-            self._hole = self.end if self._hole is None else self._hole
+            if self._hole is None:
+                self._hole = self.end
             self.end = self._skipped_to = end
             with contextlib.suppress(OSError):
                 self.show_hole()
 
     def show_hole(self) -> None:
-        """The hole goes inside a segment: readers take what is missing before the first one for the cap's doing."""
+        """A segment must come before the hole, or readers would think that the cap deleted what is missing."""
         if self._hole is not None:
             os.makedirs(self._folder, 0o700, exist_ok=True)
             for start in (self._starts[-1] if self._starts else self._hole, self.end):
@@ -139,7 +141,7 @@ class Writer:
     def _open(self) -> int:
         try:
             return os.open(f"{self._folder}/{self._starts[-1]}", os.O_WRONLY)
-        except FileNotFoundError:  # It is new, or someone has deleted it.
+        except FileNotFoundError:  # The segment is new, or someone has deleted it.
             os.makedirs(self._folder, 0o700, exist_ok=True)
             self._starts[-1] = self.end
             return os.open(f"{self._folder}/{self.end}", os.O_WRONLY | os.O_CREAT, 0o600)

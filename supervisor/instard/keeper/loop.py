@@ -17,7 +17,7 @@ class Loop:
         self._order = itertools.count()
 
     def watch(self, fd: int, callback: Callback, *, write: bool = False) -> None:
-        """`callback` must bear being called with nothing to read."""
+        """`callback` may be called when there is nothing to read."""
         self._callbacks[fd] = callback
         self._epoll.register(fd, select.EPOLLOUT if write else select.EPOLLIN)
 

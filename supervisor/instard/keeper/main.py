@@ -17,7 +17,7 @@ from instard import linux
 from instard.frames import Frames
 from instard.keeper import ABILITIES, PROTOCOL, SOCKET_NAME
 from instard.keeper.loop import Loop
-from instard.keeper.tasks import Tasks
+from instard.keeper.tasks import Children
 from instard.keeper.thaw import thaw
 from instard.stderr import SILENT_SIGNALS, reopen, say, say_ignored
 
@@ -34,8 +34,9 @@ def command(python: str, archive: int, *arguments: str) -> list[str]:
 
 def main(version: str, code: str, instance: str) -> int:
     """Arguments: instar-keeper STATE_DIR [SNAPSHOT_FD]. `instance` names the cgroup of the jobs."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # Until `Keeper.run`.
-    for signum in SILENT_SIGNALS:  # Not in `Keeper`, since SIGALRM must end a self-check that hangs.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # `Keeper.run` unblocks them.
+    # `Keeper` does not set these handlers, since the self-check builds one and needs SIGALRM to end it if it hangs.
+    for signum in SILENT_SIGNALS:
         signal.signal(signum, lambda *_: None)
     faulthandler.enable(2, all_threads=False)
     state_dir, *snapshot_fd = sys.argv[2:]
@@ -46,17 +47,21 @@ def main(version: str, code: str, instance: str) -> int:
             snapshot = json.load(file)
         for fd in snapshot["fds"]:
             os.set_inheritable(fd, False)
-    elif os.fork() or (snapshot := claim(folder)) is None:
-        return 0
+    else:
+        if os.fork():
+            return 0
+        snapshot = claim(folder)
+        if snapshot is None:  # Another keeper has the lock.
+            return 0
     keeper = Keeper(state_dir, snapshot, {"version": version, "code": code}, instance)
     os.dup2(2, 1)  # The daemon that started us waits for the end of our stdout.
-    keeper.reopen_log()  # The code that ran before an upgrade may not have.
+    keeper.reopen_log()  # The code that ran before an upgrade may have missed a rotation of the log.
     keeper.run()
     return 0
 
 
 def claim(folder: str) -> dict[str, Any] | None:
-    os.chdir(folder)  # Keeps the socket's address short.
+    os.chdir(folder)  # A socket's address must be short, so we bind to a relative path.
     lock = os.open("lock", os.O_RDWR | os.O_CREAT, 0o600)
     if linux.try_lock(lock) is not None:
         return None
@@ -81,7 +86,8 @@ class Keeper:
             "pid": os.getpid(),
             "fd_limit": linux.raise_fd_limit(),
         }
-        self._state_dir, self._instance = state_dir, instance
+        self._state_dir = state_dir
+        self._instance = instance
         self._lock: int = snapshot["lock"]
         self._epoch: int = snapshot["epoch"]
         self._listener = socket.socket(fileno=snapshot["listener"])
@@ -89,7 +95,9 @@ class Keeper:
         self._link: Frames | None = None
         self._link_is_full = False
         self._alone_since = time.monotonic()
-        self._released = self._terminated = self._holds_cgroups = False
+        self._released = False
+        self._terminated = False
+        self._keeps_cgroups = False
         self._loop = Loop()
         self._loop.watch(self._listener.fileno(), self._accept)
         self._loop.later(_IDLE_SECONDS, lambda: None)
@@ -98,19 +106,19 @@ class Keeper:
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         folder, logs = os.path.join(state_dir, "keeper"), os.path.join(state_dir, "logs")
-        self._tasks = Tasks(folder, logs, self._loop, self._send)
-        self._tasks.sockets.listening = snapshot.get("sockets", {})
+        self._children = Children(folder, logs, self._loop, self._send)
+        self._children.sockets.listening = snapshot.get("sockets", {})
         if "tasks" in snapshot:
-            self._tasks.resume(snapshot["tasks"])
+            self._children.resume(snapshot["tasks"])
         else:
-            self._tasks.recover()
+            self._children.recover()
 
     def run(self) -> None:
         gc.collect()
-        linux.release_free_memory()  # What compiling left. Each fork would copy its page tables.
-        gc.freeze()  # Or a collection in a child would copy every page.
+        linux.release_free_memory()  # Compiling left free memory, whose page tables each fork would copy.
+        gc.freeze()  # Otherwise a collection in a child would copy every page.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        self._tasks.reap()
+        self._children.reap()
         while self._is_needed():
             try:
                 self.turn()
@@ -120,21 +128,22 @@ class Keeper:
                 self._drop(self._link)
                 time.sleep(0.1)
         if self._terminated:
-            thaw(self._instance, every_job=True)  # A main process that died of it may have left others frozen.
+            # A main process that died of the shutdown's SIGTERM may have left others frozen.
+            thaw(self._instance, every_job=True)
 
     def reopen_log(self) -> None:
         reopen("keeper", os.path.join(self._state_dir, "keeper", "keeper.log"))
 
     def turn(self) -> None:
         self._loop.turn()
-        self._flush()
+        self._send_queued()
 
     def _is_needed(self) -> bool:
-        if self._tasks.any_running():
+        if self._children.any_running():
             return True
         if self._terminated:
             return False
-        if self._tasks.outputs.any_open() or (self._holds_cgroups and self._tasks.any_unrecorded()):
+        if self._children.outputs.any_open() or (self._keeps_cgroups and self._children.any_unrecorded()):
             return True
         if self._released:
             return False
@@ -149,13 +158,13 @@ class Keeper:
                     self.reopen_log()
                 else:
                     say_ignored("keeper", signum)
-        self._tasks.reap()
+        self._children.reap()
 
     def _on_sigterm(self) -> None:
         """When the host shuts down, the jobs get SIGTERM too. Stay, and record how they end."""
         say("keeper", "info", "leaving on SIGTERM, once no task runs")
         self._terminated = True
-        self._tasks.mark_halt()
+        self._children.mark_halt()
         self._thaw(_THAWS)
 
     def _thaw(self, times: int) -> None:
@@ -183,7 +192,7 @@ class Keeper:
         for frame in frames:
             message = json.loads(frame)
             if message["op"] == "attach" and message["epoch"] >= self._epoch:
-                self._holds_cgroups = message.get("holds_cgroups", False)
+                self._keeps_cgroups = message.get("holds_cgroups", False)
                 self._attach(link, message["epoch"])
             elif link is not self._link:
                 self._drop(link)
@@ -198,33 +207,36 @@ class Keeper:
 
     def _attach(self, link: Frames, epoch: int) -> None:
         self._drop(self._link)
-        self._link, self._epoch, self._link_is_full, self._released = link, epoch, False, False
-        sockets = self._tasks.sockets.listening
-        state = {"op": "state", **self._hello, **self._tasks.state(), "sockets": list(sockets), "fds": len(sockets)}
+        self._link = link
+        self._link_is_full = False
+        self._epoch = epoch
+        self._released = False
+        sockets = self._children.sockets.listening
+        state = {"op": "state", **self._hello, **self._children.state(), "sockets": list(sockets), "fds": len(sockets)}
         link.queue(json.dumps(state).encode(), [os.dup(fd) for fd in sockets.values()])
 
     def _obey(self, message: dict[str, Any], fds: list[int]) -> None:
         match message["op"]:
             case "launch":
-                self._tasks.launch(message, fds)
+                self._children.launch(message, fds)
             case "adopt":
-                self._tasks.adopt(message["task"])
+                self._children.adopt(message["task"])
             case "report":
-                self._tasks.report(message["id"])
+                self._children.report(message["id"])
             case "watch":
-                self._tasks.outputs.watch(message["id"], message["end"])
+                self._children.outputs.watch(message["id"], message["end"])
             case "hold":
-                self._tasks.hold(message["id"], message["offset"])
+                self._children.set_reader_offset(message["id"], message["offset"])
             case "socket":
-                self._tasks.sockets.keep(message["address"], fds.pop() if fds else None)
+                self._children.sockets.keep(message["address"], fds.pop() if fds else None)
             case "drain":
-                self._tasks.drain(message["id"], killed=message.get("killed", False))
+                self._children.close_output(message["id"], killed=message.get("killed", False))
             case "forget":
-                self._tasks.forget(message["id"], logs=message.get("logs", False))
+                self._children.forget(message["id"], logs=message.get("logs", False))
             case "input":
-                self._tasks.feed(message)
+                self._children.feed(message)
             case "resize":
-                self._tasks.inputs.resize(message["id"], *message["terminal"])
+                self._children.inputs.resize(message["id"], *message["terminal"])
             case "upgrade":
                 self._upgrade(message["python"], fds[0])
             case "release":
@@ -234,7 +246,7 @@ class Keeper:
         if self._link:
             self._link.queue(json.dumps(message).encode())
 
-    def _flush(self) -> None:
+    def _send_queued(self) -> None:
         if self._link:
             try:
                 is_full = not self._link.flush()
@@ -249,15 +261,17 @@ class Keeper:
             self._loop.unwatch(link.sock.fileno())
             link.close()
             if link is self._link:
-                self._link, self._alone_since = None, time.monotonic()
+                self._link = None
+                self._alone_since = time.monotonic()
                 self._loop.later(_IDLE_SECONDS, lambda: None)
 
     def snapshot(self) -> dict[str, Any]:
-        tasks, fds = self._tasks.export()
+        children, fds = self._children.export()
         own = {"lock": self._lock, "listener": self._listener.fileno()}
-        sockets = self._tasks.sockets.listening
-        fds += (*own.values(), *sockets.values())
-        return {**own, "epoch": self._epoch, "tasks": tasks, "sockets": sockets, "fds": fds}
+        sockets = self._children.sockets.listening
+        fds.extend(own.values())
+        fds.extend(sockets.values())
+        return {**own, "epoch": self._epoch, "tasks": children, "sockets": sockets, "fds": fds}
 
     def _upgrade(self, python: str, archive: int) -> None:
         """exec keeps our children. The link closes, and the daemon attaches to the new code."""

@@ -1,6 +1,6 @@
-"""A task's output: a FIFO for each stream, copied into a log. The instances of a service share one log.
+"""A child's output: a FIFO for each stream, copied into a log. The instances of a service share one log.
 
-The task holds its end read-write, so it gets no SIGPIPE while there is no keeper, and the next keeper
+The child holds its end read-write, so it gets no SIGPIPE while there is no keeper, and the next keeper
 reads on. A log exists only once there is something in it.
 """
 
@@ -17,11 +17,11 @@ from instard.keeper import logs
 from instard.keeper.loop import Loop
 from instard.stderr import say
 
-Task = dict[str, Any]
+Child = dict[str, Any]
 STREAMS = ("out", "err")
-_DRAIN_BYTES = 2 << 20  # Twice what a pipe can hold. Bounded, as a writer may be left.
+_FLUSH_BYTES = 2 << 20  # Twice what a pipe can hold. A flush needs a bound, as a leftover process may write on.
 _DEFAULT_CAP = 1 << 20
-_HOLD_SECONDS = 60.0
+_READER_WAIT_SECONDS = 60.0
 
 
 class Outputs:
@@ -38,48 +38,48 @@ class Outputs:
         self._failing = False
         os.makedirs(self.fifos, exist_ok=True)
 
-    def create(self, task: Task, stream: str, uid: int) -> int:
-        """Returns the task's end."""
-        path = f"{self.fifos}/{task['id']}.{stream}"
+    def create(self, child: Child, stream: str, uid: int) -> int:
+        """Returns the child's end of the FIFO."""
+        path = f"{self.fifos}/{child['id']}.{stream}"
         try:
             os.mkfifo(path, 0o600)
         except FileExistsError:
             os.unlink(path)
             os.mkfifo(path, 0o600)
         if uid != os.geteuid():
-            os.chown(path, uid, -1)  # Or the task could not open /dev/stdout.
-        self.adopt(task, stream, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            os.chown(path, uid, -1)  # Otherwise the child could not open /dev/stdout.
+        self.adopt(child, stream, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         return os.open(path, os.O_RDWR)
 
-    def reopen(self, task: Task, *, same_boot: bool) -> None:
+    def reopen(self, child: Child, *, same_boot: bool) -> None:
         for stream in STREAMS:
             with contextlib.suppress(FileNotFoundError):
-                self.adopt(task, stream, os.open(f"{self.fifos}/{task['id']}.{stream}", os.O_RDONLY | os.O_NONBLOCK))
-        self.restore_gap(task)
-        for stream, fd in list(self.fds(task["id"]).items()):
+                self.adopt(child, stream, os.open(f"{self.fifos}/{child['id']}.{stream}", os.O_RDONLY | os.O_NONBLOCK))
+        self.restore_gap(child)
+        for stream, fd in list(self.fds(child["id"]).items()):
             # Its writers ended while there was no keeper, and a FIFO that nobody holds forgets what is in it.
-            if same_boot and not self._pump(task, stream) and fd not in self.fds(task["id"]).values():
-                self.lose(task)
+            if same_boot and not self._pump(child, stream) and fd not in self.fds(child["id"]).values():
+                self.lose(child)
 
-    def restore_gap(self, task: Task) -> None:
-        """On a full disk, the log itself may not show it yet."""
-        if "gap" in task:
-            self.writer(_log_of(task)).skip_to(task["gap"])
+    def restore_gap(self, child: Child) -> None:
+        """On a full disk, the log itself may not show the child's gap yet."""
+        if "gap" in child:
+            self.writer(_log_of(child)).skip_to(child["gap"])
 
     def end_of(self, id: str) -> int:
         return self._writers[id].end if id in self._writers else 0
 
-    def adopt(self, task: Task, stream: str, fd: int) -> None:
+    def adopt(self, child: Child, stream: str, fd: int) -> None:
         if stat.S_ISFIFO(os.fstat(fd).st_mode):
             self._spliced.add(fd)
-        self._open.setdefault(task["id"], {})[stream] = fd
-        self._loop.watch(fd, functools.partial(self._on_readable, task, stream))
+        self._open.setdefault(child["id"], {})[stream] = fd
+        self._loop.watch(fd, functools.partial(self._on_readable, child, stream))
 
     def fds(self, id: str) -> dict[str, int]:
         return self._open.get(id, {})
 
     def any_open(self) -> bool:
-        """Also true while only the leftovers of a task can still write."""
+        """Also true while only the leftovers of a child can still write."""
         return bool(self._open)
 
     def writer(self, name: str) -> logs.Writer:
@@ -93,68 +93,79 @@ class Outputs:
         else:
             self._watched.add(name)
 
-    def drain(self, task: Task, *, close: bool) -> None:
-        """Store what is in the FIFOs. Without `close`, one that still has a writer stays open."""
-        self._unpause(task)
-        for stream in list(self.fds(task["id"])):
-            left = _DRAIN_BYTES
-            while left > 0 and (moved := self._pump(task, stream)):
-                left -= moved
-            if close and stream in self.fds(task["id"]):
-                self._close(task["id"], stream)
+    def flush(self, child: Child) -> None:
+        """Store what is in the FIFOs. One that still has a writer stays open."""
+        self._unpause(child)
+        for stream in list(self.fds(child["id"])):
+            self._flush_stream(child, stream)
 
-    def forget(self, task: Task, *, delete: bool) -> None:
-        self.drain(task, close=True)
-        if (writer := self._writers.pop(_log_of(task), None)) and not delete:
+    def close(self, child: Child) -> None:
+        """Flush the FIFOs and close them, even one that still has a writer."""
+        self._unpause(child)
+        for stream in list(self.fds(child["id"])):
+            self._flush_stream(child, stream)
+            if stream in self.fds(child["id"]):
+                self._close_stream(child["id"], stream)
+
+    def _flush_stream(self, child: Child, stream: str) -> None:
+        left = _FLUSH_BYTES
+        while left > 0 and (moved := self._pump(child, stream)):
+            left -= moved
+
+    def forget(self, child: Child, *, delete: bool) -> None:
+        self.close(child)
+        if (writer := self._writers.pop(_log_of(child), None)) and not delete:
             try:
                 writer.show_hole()
             except OSError:
-                if "log" in task:  # The service's other instances go on from its end.
-                    self._writers[task["log"]] = writer
-        self._watched.discard(task["id"])
+                if "log" in child:  # The service's other instances go on from its end.
+                    self._writers[child["log"]] = writer
+        self._watched.discard(child["id"])
         if delete:
-            logs.delete(f"{self._logs}/{task['id']}")
+            logs.delete(f"{self._logs}/{child['id']}")
 
-    def hold(self, task: Task, offset: int | None) -> None:
-        """Make the task wait, rather than delete what comes after `offset`."""
-        task["hold"] = offset
-        self._unpause(task)
+    def set_reader_offset(self, child: Child, offset: int | None) -> None:
+        """Make the child wait, rather than delete what comes after `offset`."""
+        child["hold"] = offset
+        self._unpause(child)
 
-    def _unpause(self, task: Task) -> None:
-        for stream, fd in self.fds(task["id"]).items():
+    def _unpause(self, child: Child) -> None:
+        for stream, fd in self.fds(child["id"]).items():
             if fd in self._paused:
                 self._paused.remove(fd)
-                self._loop.watch(fd, functools.partial(self._on_readable, task, stream))
+                self._loop.watch(fd, functools.partial(self._on_readable, child, stream))
 
-    def _on_readable(self, task: Task, stream: str) -> None:
-        held = task.get("hold")
-        if held is None or self.writer(_log_of(task)).end - held < task["cap"] // 2:
-            self._pump(task, stream)
+    def _on_readable(self, child: Child, stream: str) -> None:
+        reader_offset = child.get("hold")
+        if reader_offset is None or self.writer(_log_of(child)).end - reader_offset < child["cap"] // 2:
+            self._pump(child, stream)
             return
 
         def give_up() -> None:
-            if task.get("hold") == held:  # Its reader has gone, and the work comes first.
-                self.hold(task, None)
+            if child.get("hold") == reader_offset:  # Its reader has gone, and the work comes first.
+                self.set_reader_offset(child, None)
 
-        if "exit" in task:
-            task["held_leftovers"] = True
-        self._paused.add(fd := self._open[task["id"]][stream])
+        if "exit" in child:
+            child["held_leftovers"] = True
+        fd = self._open[child["id"]][stream]
+        self._paused.add(fd)
         self._loop.unwatch(fd)
-        self._loop.later(_HOLD_SECONDS, give_up)
+        self._loop.later(_READER_WAIT_SECONDS, give_up)
 
-    def _pump(self, task: Task, stream: str) -> int:
+    def _pump(self, child: Child, stream: str) -> int:
         """Returns how many bytes it took."""
-        name = _log_of(task)
-        if not (taken := self._splice(task, stream) or self._copy(task, stream)):
+        name = _log_of(child)
+        if not (taken := self._splice(child, stream) or self._copy(child, stream)):
             return 0
         if name in self._watched:
             self._watched.remove(name)
             self._send({"op": "output", "id": name})
         return taken
 
-    def _splice(self, task: Task, stream: str) -> int:
-        """The bytes never pass through our memory, where kill -9 would lose them. With 0, `_copy` takes over."""
-        fd, cap = self._open[task["id"]][stream], task.get("cap", _DEFAULT_CAP)
+    def _splice(self, child: Child, stream: str) -> int:
+        """The bytes never pass through our memory, where kill -9 would lose them. Returns 0 if `_copy` must try."""
+        fd = self._open[child["id"]][stream]
+        cap = child.get("cap", _DEFAULT_CAP)
         if fd not in self._spliced or not (size := min(linux.unread_bytes(fd), logs.entry_bytes(cap))):
             return 0
         taken = 0
@@ -165,48 +176,49 @@ class Outputs:
             return taken
 
         try:
-            self.writer(_log_of(task)).transfer(size, put, cap, _source(task, stream), task.get("hold"))
+            self.writer(_log_of(child)).transfer(size, put, cap, _source(child, stream), child.get("hold"))
             self._failing = False
         except OSError as error:
-            if error.errno in (errno.EINVAL, errno.ENOSYS, errno.EPERM):  # The file system or seccomp lacks it.
+            if error.errno in (errno.EINVAL, errno.ENOSYS, errno.EPERM):  # The file system or seccomp refuses splice.
                 self._spliced.remove(fd)
             if taken:
-                self._drop(task, taken, error)
+                self._drop(child, taken, error)
         return taken
 
-    def _copy(self, task: Task, stream: str) -> int:
-        cap = task.get("cap", _DEFAULT_CAP)
+    def _copy(self, child: Child, stream: str) -> int:
+        cap = child.get("cap", _DEFAULT_CAP)
         try:
-            data = os.read(self._open[task["id"]][stream], logs.entry_bytes(cap))
+            data = os.read(self._open[child["id"]][stream], logs.entry_bytes(cap))
         except BlockingIOError:
             return 0
         except OSError:
-            data = b""  # How a terminal says that its other side is closed.
+            data = b""  # A terminal fails the read once its other side is closed.
         if not data:
-            self._close(task["id"], stream)
+            self._close_stream(child["id"], stream)
             return 0
         try:
-            self.writer(_log_of(task)).append(data, cap, *_source(task, stream), task.get("hold"))
+            self.writer(_log_of(child)).append(data, cap, *_source(child, stream), child.get("hold"))
             self._failing = False
         except OSError as error:
-            self._drop(task, len(data), error)
+            self._drop(child, len(data), error)
         return len(data)
 
-    def _drop(self, task: Task, size: int, error: OSError) -> None:
+    def _drop(self, child: Child, size: int, error: OSError) -> None:
         if not self._failing:
-            cause = f"cannot write the log of {_log_of(task)}: {error.strerror}"
+            cause = f"cannot write the log of {_log_of(child)}: {error.strerror}"
             say("keeper", "error", f"{cause}; dropping output until I can")
-        self._failing, task["dropped"] = True, task.get("dropped", 0) + size
-        self.lose(task)
+        self._failing = True
+        child["dropped"] = child.get("dropped", 0) + size
+        self.lose(child)
 
-    def lose(self, task: Task) -> None:
-        writer = self.writer(_log_of(task))
+    def lose(self, child: Child) -> None:
+        writer = self.writer(_log_of(child))
         writer.skip()
-        if writer.has_unshown_hole and task.get("gap") != writer.end:
-            task["gap"] = writer.end
-            self._send({"op": "output", "id": _log_of(task), "gap": writer.end})
+        if writer.has_unshown_hole and child.get("gap") != writer.end:
+            child["gap"] = writer.end
+            self._send({"op": "output", "id": _log_of(child), "gap": writer.end})
 
-    def _close(self, id: str, stream: str) -> None:
+    def _close_stream(self, id: str, stream: str) -> None:
         fd = self._open[id].pop(stream)
         if not self._open[id]:
             del self._open[id]
@@ -217,10 +229,10 @@ class Outputs:
             os.unlink(f"{self.fifos}/{id}.{stream}")
 
 
-def _source(task: Task, stream: str) -> tuple[int, int, int]:
-    number, index = (int(task["id"]), task["index"]) if task.get("log") else (0, 0)
+def _source(child: Child, stream: str) -> tuple[int, int, int]:
+    number, index = (int(child["id"]), child["index"]) if child.get("log") else (0, 0)
     return number, index, STREAMS.index(stream)
 
 
-def _log_of(task: Task) -> str:
-    return str(task.get("log") or task["id"])
+def _log_of(child: Child) -> str:
+    return str(child.get("log") or child["id"])

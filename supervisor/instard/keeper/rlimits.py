@@ -1,4 +1,4 @@
-"""A task's resource limits: fixed defaults, under those of its submitter, under those that were chosen for it.
+"""A child's resource limits. Those chosen for it override its submitter's, which override fixed defaults.
 
 Only a chosen limit must hold. The others come as close as the keeper's own hard limits allow, as raising
 one of those needs CAP_SYS_RESOURCE.
@@ -8,22 +8,36 @@ import contextlib
 import resource
 from typing import Any
 
-UNLIMITED = 2**64 - 1  # As the kernel has it, so that it compares as the largest.
-NAMES = (  # In the order of their numbers.
-    *("cpu", "fsize", "data", "stack", "core", "rss", "nproc", "nofile"),
-    *("memlock", "as", "locks", "sigpending", "msgqueue", "nice", "rtprio", "rttime"),
+UNLIMITED = 2**64 - 1  # This is the kernel's value, which compares as the largest, unlike Python's -1.
+NAMES = (  # The index of a name is the kernel's number for it.
+    "cpu",
+    "fsize",
+    "data",
+    "stack",
+    "core",
+    "rss",
+    "nproc",
+    "nofile",
+    "memlock",
+    "as",
+    "locks",
+    "sigpending",
+    "msgqueue",
+    "nice",
+    "rtprio",
+    "rttime",
 )
 Rlimits = dict[str, tuple[int, int]]  # Soft and hard.
 
 
 def _tasks_per_user() -> int:
-    """What the kernel gives the first process."""
+    """The limit on a user's processes and threads that the kernel gives the first process."""
     with contextlib.suppress(OSError), open("/proc/sys/kernel/threads-max") as file:
         return int(file.read()) // 2
     return UNLIMITED
 
 
-# Those of a systemd service, but for memlock, which RDMA and NCCL need.
+# These are the limits of a systemd service, except that memlock is unlimited, as RDMA and NCCL need.
 DEFAULTS: Rlimits = {
     **dict.fromkeys(NAMES, (UNLIMITED, UNLIMITED)),
     **dict.fromkeys(("nproc", "sigpending"), (_tasks_per_user(), _tasks_per_user())),

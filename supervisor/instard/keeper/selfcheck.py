@@ -16,7 +16,8 @@ _LIMIT_SECONDS = 60
 
 def self_check(scratch: str) -> int:
     signal.alarm(_LIMIT_SECONDS)
-    os.makedirs(folder := os.path.join(scratch, "keeper"))
+    folder = os.path.join(scratch, "keeper")
+    os.makedirs(folder)
     snapshot = claim(folder)
     assert snapshot
     keeper = Keeper(scratch, snapshot, {})

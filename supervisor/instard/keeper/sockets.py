@@ -13,12 +13,12 @@ from typing import Any
 from instard import linux
 from instard.keeper.loop import Loop
 
-Task = dict[str, Any]
+Child = dict[str, Any]
 _CREDENTIALS = struct.Struct("iII")
 
 
 class Sockets:
-    def __init__(self, folder: str, loop: Loop, on_ready: Callable[[Task], None]) -> None:
+    def __init__(self, folder: str, loop: Loop, on_ready: Callable[[Child], None]) -> None:
         self._folder = folder
         self._loop = loop
         self._on_ready = on_ready
@@ -31,67 +31,69 @@ class Sockets:
         if fd is not None:
             self.listening[address] = fd
 
-    def open_for(self, task: Task, launch: dict[str, Any], childs_fds: contextlib.ExitStack) -> list[int]:
-        """Returns those to pass as LISTEN_FDS."""
+    def open_for(self, child: Child, launch: dict[str, Any], childs_fds: contextlib.ExitStack) -> list[int]:
+        """Returns the descriptors to pass as LISTEN_FDS."""
         if absent := set(launch.get("listen", ())) - set(self.listening):
             raise OSError(errno.EBADF, f"its socket {absent.pop()} went with a keeper that was killed")
         fds = [self.listening[address] for address in launch.get("listen", ())]
         if launch.get("probe") == "unix":
             probe = childs_fds.enter_context(socket.socket(socket.AF_UNIX))
-            childs_fds.callback(os.close, folder := os.open(self._folder, os.O_PATH))
-            task["probe"] = f"{self._folder}/{task['id']}.probe"
-            self._unlink(task)
-            probe.bind(f"/proc/self/fd/{folder}/{task['id']}.probe")
+            folder = os.open(self._folder, os.O_PATH)
+            childs_fds.callback(os.close, folder)
+            child["probe"] = f"{self._folder}/{child['id']}.probe"
+            self._unlink(child)
+            probe.bind(f"/proc/self/fd/{folder}/{child['id']}.probe")
             probe.listen()
             fds.append(probe.fileno())
         elif launch.get("probe"):
             probe = childs_fds.enter_context(socket.create_server(("127.0.0.1", 0)))
-            task["probe"] = "{}:{}".format(*probe.getsockname())
+            child["probe"] = "{}:{}".format(*probe.getsockname())
             fds.append(probe.fileno())
         if launch.get("notify"):
-            self.adopt(task, sock := socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self.adopt(child, sock)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            sock.bind("")  # An abstract name, which any user's instance can reach.
+            sock.bind("")  # The kernel picks an abstract name, which any user's instance can reach.
             launch["env"]["NOTIFY_SOCKET"] = "@" + sock.getsockname()[1:].decode()
         return fds
 
-    def adopt(self, task: Task, sock: socket.socket) -> None:
+    def adopt(self, child: Child, sock: socket.socket) -> None:
         sock.setblocking(False)
-        self.notify[task["id"]] = sock
-        self._loop.watch(sock.fileno(), functools.partial(self._read, task))
+        self.notify[child["id"]] = sock
+        self._loop.watch(sock.fileno(), functools.partial(self._read, child))
 
-    def _read(self, task: Task) -> None:
-        try:  # With no room for descriptors, the kernel closes them, which answers a BARRIER=1.
-            data, extras, _, _ = self.notify[task["id"]].recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+    def _read(self, child: Child) -> None:
+        try:  # We leave no room for descriptors, so the kernel closes any that come. That answers a BARRIER=1.
+            data, extras, _, _ = self.notify[child["id"]].recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
         except BlockingIOError:
             return
         if (
-            "ready" not in task
+            "ready" not in child
             and b"READY=1" in data.split(b"\n")
-            and _belongs(_CREDENTIALS.unpack(extras[0][2])[0], task)
+            and _belongs(_CREDENTIALS.unpack(extras[0][2])[0], child)
         ):
-            task["ready"] = time.monotonic()
-            self._on_ready(task)
+            child["ready"] = time.monotonic()
+            self._on_ready(child)
 
-    def close(self, task: Task) -> None:
-        if sock := self.notify.pop(task["id"], None):
+    def close(self, child: Child) -> None:
+        if sock := self.notify.pop(child["id"], None):
             self._loop.unwatch(sock.fileno())
             sock.close()
-        self._unlink(task)
+        self._unlink(child)
 
     @staticmethod
-    def _unlink(task: Task) -> None:
-        if task.get("probe", "").startswith("/"):
+    def _unlink(child: Child) -> None:
+        if child.get("probe", "").startswith("/"):
             with contextlib.suppress(OSError):
-                os.unlink(task["probe"])
+                os.unlink(child["probe"])
 
 
-def _belongs(sender: int, task: Task) -> bool:
-    """It is in the task's cgroup or session, or descends from a process that is."""
-    if (own := _cgroups(task["pid"])) and own == _cgroups(sender) and f"/job-{task['id']}\n" in own:
+def _belongs(sender: int, child: Child) -> bool:
+    """Whether the sender is in the child's cgroup or session, or descends from a process that is."""
+    if (own := _cgroups(child["pid"])) and own == _cgroups(sender) and f"/job-{child['id']}\n" in own:
         return True
     while sender > 1 and (stat := linux.process_stat(sender)):
-        if int(stat[3]) == task["pid"]:
+        if int(stat[3]) == child["pid"]:
             return True
         sender = int(stat[1])
     return False

@@ -47,7 +47,9 @@ def _pids(folder: str) -> list[str]:
 
 def _has_sigterm_waiting(pid: str) -> bool:
     mask = _read(f"/proc/{pid}/status").partition("\nShdPnd:")[2].split()[:1]
-    return bool(mask) and bool(int(mask[0], 16) & 1 << (signal.SIGTERM - 1))
+    if not mask:
+        return False
+    return bool(int(mask[0], 16) & (1 << (signal.SIGTERM - 1)))
 
 
 def _read(path: str) -> str:
