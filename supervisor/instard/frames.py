@@ -33,7 +33,7 @@ class Frames:
         self._unsent[-1][0].extend(frame + b"\n")
 
     def flush(self) -> bool:
-        """Whether everything is sent."""
+        """Sends what the socket takes, and returns whether that was everything."""
         while self._unsent:
             data, fds = self._unsent[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
@@ -51,7 +51,7 @@ class Frames:
     def receive(self) -> list[bytearray]:
         """The frames that one read completes. Raises ConnectionError at the end."""
         try:
-            # Not socket.recv_fds: before Python 3.12 it drops the flag.
+            # We avoid socket.recv_fds, which drops MSG_CMSG_CLOEXEC before Python 3.12.
             data, rights, flags, _ = self.sock.recvmsg(1 << 17, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return []
@@ -71,8 +71,11 @@ class Frames:
         return [self._received_fds.popleft() for _ in range(count)]
 
     def close(self) -> None:
-        for fd in (*self._received_fds, *(fd for _, fds in self._unsent for fd in fds)):
+        for fd in self._received_fds:
             os.close(fd)
+        for _, fds in self._unsent:
+            for fd in fds:
+                os.close(fd)
         self._received_fds.clear()
         self._unsent.clear()
         self.sock.close()

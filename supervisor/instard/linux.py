@@ -32,7 +32,8 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 def _checked(result: int) -> int:
     if result < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
     return result
 
 
@@ -50,7 +51,7 @@ def become_subreaper() -> None:
 
 
 def die_with_parent(signum: int) -> None:
-    """0 turns it off."""
+    """Have the kernel send us `signum` when our parent dies. 0 turns that off."""
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signum))
 
 
@@ -66,7 +67,7 @@ def reset_libc_signals() -> None:
 
 
 def release_free_memory() -> None:
-    if hasattr(libc, "malloc_trim"):  # glibc's.
+    if hasattr(libc, "malloc_trim"):  # Only glibc has it.
         libc.malloc_trim(0)
 
 
@@ -168,7 +169,8 @@ def peer_of(sock: socket.socket) -> tuple[int, int]:
 def peer_groups(sock: socket.socket) -> list[int]:
     """The supplementary groups at the other end. Python's getsockopt has room for only 256 of them."""
     size = ctypes.c_uint(0)
-    libc.getsockopt(sock.fileno(), socket.SOL_SOCKET, _SO_PEERGROUPS, None, ctypes.byref(size))  # Gives the size.
+    # The first call has no buffer, and only learns the size.
+    libc.getsockopt(sock.fileno(), socket.SOL_SOCKET, _SO_PEERGROUPS, None, ctypes.byref(size))
     groups = (ctypes.c_uint * (size.value // 4))()
     _checked(libc.getsockopt(sock.fileno(), socket.SOL_SOCKET, _SO_PEERGROUPS, groups, ctypes.byref(size)))
     return list(groups)
@@ -196,7 +198,7 @@ def lock_holder(fd: int) -> int | None:
 
 
 def signal_unless_gone(pid: int, signum: int) -> None:
-    """For a process that was there just now. Unless it is our child, it may have been reaped since."""
+    """Signal a process that was there just now. Unless it is our child, it may have been reaped since."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signum)
 

@@ -1,4 +1,4 @@
-"""Our own log lines. A reader that has stalled costs lines, never a stall of ours."""
+"""Our own log lines. If their reader stalls, we drop lines and never wait."""
 
 import os
 import select
@@ -8,9 +8,21 @@ import time
 # The signals that would end a process without a word, and are not a fault that faulthandler reports.
 SILENT_SIGNALS = frozenset(
     {
-        *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPWR, signal.SIGUSR1, signal.SIGUSR2),
-        *(signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGIO, signal.SIGXCPU),
-        *(signal.SIGSTKFLT, signal.SIGSYS, signal.SIGTRAP),
+        signal.SIGHUP,
+        signal.SIGINT,
+        signal.SIGQUIT,
+        signal.SIGTERM,
+        signal.SIGPWR,
+        signal.SIGUSR1,
+        signal.SIGUSR2,
+        signal.SIGALRM,
+        signal.SIGVTALRM,
+        signal.SIGPROF,
+        signal.SIGIO,
+        signal.SIGXCPU,
+        signal.SIGSTKFLT,
+        signal.SIGSYS,
+        signal.SIGTRAP,
         *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
     }
 )

@@ -23,11 +23,13 @@ def require_trusted(path: str) -> None:
         if info.st_uid != 0:
             raise _untrusted(path, f"{step} belongs to uid {info.st_uid}", f"chown -h root {step}")
         if stat.S_ISLNK(info.st_mode):
-            if (links := links + 1) > _MAX_LINKS:
-                return  # Opening it fails, and says so.
+            links += 1
+            if links > _MAX_LINKS:
+                return  # The kernel refuses to open such a path, and the caller reports that.
             target = os.readlink(step)
             pending += target.split("/")[::-1]
-            here = "/" if target.startswith("/") else here
+            if target.startswith("/"):
+                here = "/"
             continue
         # In a sticky folder others can add entries, but cannot replace root's.
         if _others_can_write(step, info) and not (stat.S_ISDIR(info.st_mode) and info.st_mode & stat.S_ISVTX):
@@ -37,7 +39,7 @@ def require_trusted(path: str) -> None:
 
 def _others_can_write(path: str, info: os.stat_result) -> bool:
     if stat.S_ISCHR(info.st_mode):
-        return False  # --config /dev/null
+        return False  # This allows --config /dev/null.
     if info.st_mode & stat.S_IWOTH:
         return True
     if not info.st_mode & stat.S_IWGRP:

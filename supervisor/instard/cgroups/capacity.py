@@ -62,7 +62,8 @@ def _entry(folder: str, file: str, key: str) -> int | None:
 def _quotas(cgroups: Mapping[str, str]) -> Iterator[float]:
     for folder in _around(cgroups, "cpu"):
         words = read_words(folder, "cpu.max")
-        words = words or read_words(folder, "cpu.cfs_quota_us") + read_words(folder, "cpu.cfs_period_us")
+        if not words:
+            words = read_words(folder, "cpu.cfs_quota_us") + read_words(folder, "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdigit():
             yield int(words[0]) / int(words[1])
 
@@ -70,12 +71,12 @@ def _quotas(cgroups: Mapping[str, str]) -> Iterator[float]:
 def _cpuset_sizes(cgroups: Mapping[str, str]) -> Iterator[int]:
     for folder in _around(cgroups, "cpuset"):
         for text in read_words(folder, "cpuset.cpus.effective") or read_words(folder, "cpuset.effective_cpus"):
-            ranges = [part.split("-") for part in text.split(",")]
+            ranges = [span.split("-") for span in text.split(",")]
             yield sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges)
 
 
 def _memory_limits(cgroups: Mapping[str, str]) -> Iterator[tuple[int, str | None]]:
-    """Each with its cgroup, or with None if that lies above what a container can see."""
+    """Each limit with its cgroup, or with None if that lies above what a container can see."""
     limits: dict[str | None, int | None] = {}
     for folder in _around(cgroups, "memory"):
         limits[folder] = _number(folder, "memory.limit_in_bytes" if "memory" in cgroups else "memory.max")
@@ -91,6 +92,6 @@ def _ran_out(folder: str | None) -> bool:
         return True
     if (peak := _number(folder, "memory.max_usage_in_bytes")) is not None:
         return has_reached(peak, _number(folder, "memory.limit_in_bytes") or 0)
-    # The plain file adds the events of the jobs' own limits, but it is all that Linux had before 5.2.
+    # memory.events also counts the events of the jobs' own limits, but it is all that Linux had before 5.2.
     file = "memory.events.local" if os.path.exists(f"{folder}/memory.events.local") else "memory.events"
     return bool(_entry(folder, file, "oom"))

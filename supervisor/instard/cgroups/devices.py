@@ -23,7 +23,7 @@ Device = tuple[str, int, int]  # "b" or "c", major, minor.
 
 
 def identify(paths: Iterable[str]) -> list[Device]:
-    """Each is a path, or its numbers as in "c 195:0". An absent node is left out, unless its name gives it away."""
+    """Each is a path, or its numbers as in "c 195:0". An absent node is left out, unless its name tells them."""
     devices = []
     for path in paths:
         if numbers := re.fullmatch(r"([bc]) ([0-9]+):([0-9]+)", path):
@@ -31,7 +31,7 @@ def identify(paths: Iterable[str]) -> list[Device]:
             continue
         try:
             info = os.stat(path)
-        except FileNotFoundError:  # A driver may make it late, or only when it is used.
+        except FileNotFoundError:  # A driver may make the node late, or only when it is used.
             devices += _by_name(path)
             continue
         except OSError as error:
@@ -43,7 +43,7 @@ def identify(paths: Iterable[str]) -> list[Device]:
 
 
 def unidentified(paths: Iterable[str]) -> list[str]:
-    """Those that `identify` leaves out."""
+    """The paths that `identify` leaves out."""
     return [path for path in paths if not os.path.exists(path) and not _by_name(path)]
 
 
@@ -94,7 +94,7 @@ def _load(devices: list[Device]) -> int:
     buffers = ctypes.create_string_buffer(b"".join(code)), ctypes.create_string_buffer(b"MIT")
     attributes = struct.pack("IIQQ", _PROG_TYPE_CGROUP_DEVICE, len(code), *map(ctypes.addressof, buffers))
     before = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    with contextlib.suppress(OSError, ValueError):  # Before Linux 5.11, every program counts against it.
+    with contextlib.suppress(OSError, ValueError):  # Before Linux 5.11, every program counts against this limit.
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     try:
         return _bpf(_PROG_LOAD, attributes)

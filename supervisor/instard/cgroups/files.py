@@ -25,7 +25,7 @@ class Folder:
     def make(self) -> None:
         try:
             os.mkdir(self._name, dir_fd=self._handle)
-        except FileExistsError:  # From a launch that was cut short. Its counters must not linger.
+        except FileExistsError:  # A launch that was cut short left this group, whose counters must not linger.
             self.remove()
             os.mkdir(self._name, dir_fd=self._handle)
         # Runtimes read their own limits from here, and our umask would hide them.
@@ -47,7 +47,7 @@ class Folder:
                 os.close(fd)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
-                raise  # It must not pass for an empty group.
+                raise  # A group that cannot be read must not pass for an empty one.
             return ""
 
     def number(self, file: str) -> int | None:
@@ -99,14 +99,15 @@ def signal_all(pids: Iterable[int], signum: int = signal.SIGKILL) -> None:
 
 
 def stop_all(pids: Iterable[int]) -> bool:
-    """Send SIGSTOP where there is no freezer. Whether none could run any more already."""
+    """Send SIGSTOP where there is no freezer. Returns whether all of them had stopped already."""
     running = [pid for pid in pids if not _is_stopped(pid)]
     signal_all(running, signal.SIGSTOP)
     return not running
 
 
 def _is_stopped(pid: int) -> bool:
-    if (stat := linux.process_stat(pid)) is None or stat[0] in b"Tt" or (stat[0] == b"Z" and int(stat[17]) == 1):
+    stat = linux.process_stat(pid)
+    if stat is None or stat[0] in b"Tt" or (stat[0] == b"Z" and int(stat[17]) == 1):
         return True
     # A parent in vfork sleeps until its child execs, which a stopped child never does. It stops as it wakes.
     words = read_words(f"/proc/{pid}", "status") if stat[0] == b"D" else []
@@ -123,7 +124,7 @@ def read_words(folder: str, file: str) -> list[str]:
 
 
 def host_has_swap() -> bool:
-    return len(read_words("/proc", "swaps")) > 5  # More than its heading.
+    return len(read_words("/proc", "swaps")) > 5  # The file's heading has five words.
 
 
 NO_SWAP_ACCOUNTING = "the host has swap, but the kernel does not account it; boot with swapaccount=1"

@@ -28,7 +28,7 @@ class NoBackend(Backend):
 
 
 def kill_session(leader: Leader) -> None:
-    """For a task that is not a job."""
+    """For a child of the keeper that is not a job, such as a hook or a probe."""
     _Session(leader).kill()
 
 
@@ -47,8 +47,9 @@ class _Session(Group):
         pass
 
     def _members(self, *, whole_session: bool = True) -> dict[int, list[bytes]]:
+        leader = self._leader
         # A pid is not reused while a session bears it, so a stranger with that pid means ours is gone.
-        if (leader := self._leader) is None or linux.start_ticks(leader.pid) not in (None, leader.ticks):
+        if leader is None or linux.start_ticks(leader.pid) not in (None, leader.ticks):
             return {}
         pending = [leader.pid]
         if whole_session:
@@ -80,7 +81,8 @@ class _Session(Group):
 
     def usage(self) -> Usage:
         # `ps` asks for every job, so this leaves out the scan of all /proc.
-        if not (stats := self._members(whole_session=False).values()):
+        stats = self._members(whole_session=False).values()
+        if not stats:
             return Usage()
         return Usage(
             cpu_seconds=sum(int(ticks) for stat in stats for ticks in stat[_TIMES]) / _TICKS_PER_SECOND,
@@ -105,5 +107,5 @@ def _children(pid: int) -> list[int]:
             with open(f"/proc/{pid}/task/{thread}/children") as file:
                 children += map(int, file.read().split())
     except OSError:
-        pass  # It has just ended, or the kernel lacks that file.
+        pass  # The process has just ended, or the kernel lacks that file.
     return children

@@ -19,12 +19,14 @@ def leaf_name(instance: str) -> str:
 
 
 def site_of(pid: int, name: str, own_pids: list[int]) -> Site:
-    mounted, cgroups = mounts(), {}
+    mounted = mounts()
+    cgroups = {}
     with open(f"/proc/{pid}/cgroup", errors="surrogateescape") as file:
         for line in file:
             _, controllers, position = line.rstrip("\n").split(":", 2)
             position = position.removesuffix(leaf_name(name))
-            for controller in controllers.split(",") if controllers else [V2]:
+            hierarchies = controllers.split(",") if controllers else [V2]
+            for controller in hierarchies:
                 for root, point in mounted.get(controller, ()):
                     below = os.path.relpath(position, root)
                     if ".." not in f"{position}/{below}".split("/") and os.path.isdir(f"{point}/{below}"):
@@ -41,8 +43,9 @@ def mounts() -> dict[str, list[tuple[str, str]]]:
             kind, *_, options = right.split()
             if kind in ("cgroup", "cgroup2"):
                 root, point = (re.sub(r"\\([0-7]{3})", _unescape, field) for field in left.split()[3:5])
-                for controller in [V2] if kind == "cgroup2" else options.split(","):
-                    if os.path.exists(f"{point}/cgroup.procs"):  # Or something is mounted over it.
+                controllers = [V2] if kind == "cgroup2" else options.split(",")
+                for controller in controllers:
+                    if os.path.exists(f"{point}/cgroup.procs"):  # Otherwise something is mounted over it.
                         found.setdefault(controller, []).append((root, point))
     return found
 

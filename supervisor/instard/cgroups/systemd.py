@@ -19,8 +19,8 @@ from instard.cgroups.site import V2, leaf_name, mounts
 _MANAGER = DBusAddress("/org/freedesktop/systemd1", "org.freedesktop.systemd1", "org.freedesktop.systemd1.Manager")
 _TIMEOUT_SECONDS = 20.0
 _NO_TASK_LIMIT = ("TasksMax", ("t", 2**64 - 1))  # The default would cap all jobs together.
-# A shutdown takes these away only once the jobs have ended. Not network-online.target: at boot, the scope's start
-# would wait for it.
+# A shutdown takes these away only once the jobs have ended. network-online.target is left out, since at boot the
+# scope's start would wait for it.
 _AFTER = ["basic.target", "network.target", "nss-user-lookup.target", "remote-fs.target"]
 _STOP_MARGIN_SECONDS = 10
 _LEAST_STOP_SECONDS = 90  # systemd's usual default.
@@ -35,10 +35,7 @@ class ScopeError(Exception):
 
 def is_running() -> bool:
     # In a pid namespace of our own, systemd would take our pids for other processes.
-    same_pids = os.readlink("/proc/self") == str(os.getpid()) and read_words("/proc/1", "comm") in (
-        ["systemd"],
-        [],
-    )
+    same_pids = os.readlink("/proc/self") == str(os.getpid()) and read_words("/proc/1", "comm") in (["systemd"], [])
     return os.path.isdir("/run/systemd/system") and same_pids
 
 
@@ -51,7 +48,7 @@ def bus_address() -> str | None:
 
 
 def expected_site(own: Site) -> Site:
-    """Before there is a scope: the cgroup whose controllers it would be given."""
+    """The cgroup whose controllers the scope would be given, for use before the scope exists."""
     if not (found := mounts().get(V2)):
         return own
     uid = os.geteuid()
@@ -95,11 +92,11 @@ def refresh_scope(name: str) -> None:
             open_dbus_connection(address, auth_timeout=_TIMEOUT_SECONDS) as bus,
         ):
             _call(bus, "SetUnitProperties", "sba(sv)", f"{name}.scope", True, [_NO_TASK_LIMIT])
-            _call(bus, "GetUnit", "s", f"{name}.scope")  # It acts after its first reply, and before the next.
+            _call(bus, "GetUnit", "s", f"{name}.scope")  # systemd acts after its first reply, and before this one.
 
 
 def refit_scope(address: str, name: str) -> bool:
-    """For a scope that was made for shorter graces, or by the first release. Returns whether it had to change.
+    """Update a scope that was made for shorter graces, or by the first release. Returns whether it had to change.
 
     SetUnitProperties refuses both settings once a scope runs, so this takes a drop-in and a daemon-reload.
     """
@@ -144,7 +141,7 @@ def _start(bus: DBusConnection, name: str, pid: int) -> None:
         ("Before", ("as", _our_services())),  # So a shutdown stops us first, and we start no job into it.
         ("After", ("as", _AFTER)),
         ("TimeoutStopUSec", ("t", _stop_seconds * 10**6)),
-        ("OOMPolicy", ("s", "continue")),  # Or one job's OOM ends them all.
+        ("OOMPolicy", ("s", "continue")),  # Otherwise one job's OOM kill would end them all.
     ]
     rule = MatchRule(type="signal", interface=_MANAGER.interface, member="JobRemoved", path=_MANAGER.object_path)
     bus.send_and_get_reply(message_bus.AddMatch(rule), timeout=_TIMEOUT_SECONDS)

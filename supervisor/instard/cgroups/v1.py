@@ -109,10 +109,12 @@ def _move_cpuset(folder: Folder, cpus: str) -> None:
         return
     groups = list(folder.tree())
     both = f"{before},{cpus}" if before else cpus
-    writes = [(group, both) for group in groups] + [(group, cpus) for group in reversed(groups[1:])]
-    for group, value in writes if len(groups) > 1 else ():
-        with contextlib.suppress(FileNotFoundError):  # The job may remove a group that it made itself.
-            group.write(_CPUS, value)
+    if len(groups) > 1:
+        widen = [(group, both) for group in groups]
+        narrow = [(group, cpus) for group in reversed(groups[1:])]
+        for group, value in widen + narrow:
+            with contextlib.suppress(FileNotFoundError):  # The job may remove a group that it made itself.
+                group.write(_CPUS, value)
     folder.write(_CPUS, cpus)
 
 
@@ -169,11 +171,15 @@ class _V1Group(Group):
             self._limit_memory(_NO_LIMIT, _NO_LIMIT)
 
     def _limit_memory(self, memory: int, with_swap: int) -> None:
-        folder, both = self._folders["memory"], "memory.memsw.limit_in_bytes"
+        folder = self._folders["memory"]
+        both = "memory.memsw.limit_in_bytes"
         writes = [("memory.limit_in_bytes", memory)]
         if folder.has(both):
             # The kernel wants memory <= memory + swap after each write.
-            writes.insert(0 if memory > (folder.number(both) or 0) else 1, (both, with_swap))
+            if memory > (folder.number(both) or 0):
+                writes.insert(0, (both, with_swap))
+            else:
+                writes.append((both, with_swap))
         elif host_has_swap() and memory != _NO_LIMIT:
             raise OSError(errno.ENOTSUP, NO_SWAP_ACCOUNTING)
         for file, value in writes:
@@ -186,7 +192,7 @@ class _V1Group(Group):
         if self.pids():
             self.freeze()
             signal_all(self.pids())
-            for folder in self._freezer.tree():  # Here a frozen process does not die.
+            for folder in self._freezer.tree():  # On v1, a frozen process does not die until it is thawed.
                 folder.write("freezer.state", "THAWED")
 
     def freeze(self) -> bool:
@@ -198,14 +204,15 @@ class _V1Group(Group):
             self._freezer.write("freezer.state", "THAWED")
 
     def usage(self) -> Usage:
-        usage, folders = Usage(), self._folders
+        usage = Usage()
+        folders = self._folders
         if "cpuacct" in folders and (nanoseconds := folders["cpuacct"].number("cpuacct.usage")) is not None:
             usage.cpu_seconds = nanoseconds / 1e9
         if "memory" in folders and (stat := folders["memory"].table("memory.stat")):
             usage.cache_bytes = max(stat["total_cache"] - stat.get("total_shmem", 0), 0)
             usage.memory_bytes = stat["total_rss"] + stat.get("total_shmem", 0)
             usage.peak_memory_bytes = folders["memory"].number("memory.max_usage_in_bytes")
-            nested = folders["memory"].tree()  # This counter is not hierarchical.
+            nested = folders["memory"].tree()  # A group's count of OOM kills leaves out those of nested groups.
             usage.oom_kills = sum(folder.table("memory.oom_control").get("oom_kill", 0) for folder in nested)
         if "blkio" in folders and (text := folders["blkio"].read("blkio.throttle.io_service_bytes_recursive")):
             usage.read_bytes = disks.total(re.findall(r"(\d+:\d+) Read (\d+)", text))

@@ -36,9 +36,11 @@ class V2Backend(Backend):
         if not (os.access(base, os.W_OK) and os.access(f"{base}/cgroup.procs", os.W_OK)):
             fix = "run as root, under `systemd --user`, or in a container with a writable cgroup"
             return Support(f"{base} is not writable; {fix}")
-        offered, enabled = read_words(base, "cgroup.controllers"), read_words(base, "cgroup.subtree_control")
+        offered = read_words(base, "cgroup.controllers")
+        enabled = read_words(base, "cgroup.subtree_control")
         missing = {name: _who_withholds(base, name) for name in WANTED if name not in offered}
-        if (closed := set(WANTED) & set(offered) - set(enabled)) and (strangers := _strangers(base, site)):
+        closed = set(WANTED) & (set(offered) - set(enabled))
+        if closed and (strangers := _strangers(base, site)):
             why = (
                 f"{base} also holds processes that instar did not start (pid {strangers[0]}), so it cannot "
                 "hand out controllers; start instard in a cgroup of its own, or as the container's first process"
@@ -73,7 +75,7 @@ def _hand_down(site: Site, handle: int) -> None:
     base, root = Folder(handle, ".."), Folder(handle, ".")
     closed = _closed(base)
     if closed and not _strangers(site.cgroups[V2], site):
-        if base.has("cgroup.type"):  # The host's root may keep its processes.
+        if base.has("cgroup.type"):  # The host's root lacks this file, and may keep its processes.
             _vacate(base, Folder(handle, f"../{leaf_name(site.name)}"), site)
         _enable(base, closed)
     _enable(root, _closed(root))
@@ -92,7 +94,7 @@ def _enable(folder: Folder, controllers: set[str]) -> None:
 def _vacate(base: Folder, leaf: Folder, site: Site) -> None:
     if not leaf.has("cgroup.procs"):
         leaf.make()
-    for _ in range(10):  # One of ours may fork meanwhile.
+    for _ in range(10):  # A process of ours may fork while we move the others.
         for pid in map(int, base.read("cgroup.procs").split()):
             if _is_ours(pid, site):
                 with contextlib.suppress(OSError):
@@ -108,13 +110,17 @@ def _strangers(base: str, site: Site) -> list[int]:
 
 def _is_ours(pid: int, site: Site) -> bool:
     while pid and pid not in site.own_pids:
-        pid = int(stat[1]) if (stat := linux.process_stat(pid)) else 0
+        stat = linux.process_stat(pid)
+        pid = int(stat[1]) if stat else 0
     return bool(pid)
 
 
 def _has_below_root(base: str, file: str, *, default: bool) -> bool:
-    """The host's root cgroup lacks most files, so there we ask a child."""
-    folders = [base] if os.path.exists(f"{base}/cgroup.type") else [e.path for e in os.scandir(base) if e.is_dir()]
+    """The host's root cgroup lacks most files, so there we look in the cgroups below it."""
+    if os.path.exists(f"{base}/cgroup.type"):
+        folders = [base]
+    else:
+        folders = [entry.path for entry in os.scandir(base) if entry.is_dir()]
     return any(os.path.exists(f"{folder}/{file}") for folder in folders) if folders else default
 
 
@@ -177,12 +183,13 @@ class _V2Group(Group):
     def _set(self, limits: Limits, *, lift: bool) -> None:
         folder = self._folder
         can_swap = limits.swap_bytes is not None and (folder.has("memory.swap.max") or host_has_swap())
+        quota = None if limits.cpus is None else f"{round(limits.cpus * CPU_PERIOD)} {CPU_PERIOD}"
         for file, value, unlimited in (
             ("memory.swap.max", limits.swap_bytes if can_swap else None, "max"),
-            ("cpu.max", limits.cpus and f"{round(limits.cpus * CPU_PERIOD)} {CPU_PERIOD}", "max"),
+            ("cpu.max", quota, "max"),
             ("cpuset.cpus", limits.cpuset, None),
             ("pids.max", limits.max_pids, "max"),
-            ("memory.max", limits.memory_bytes, "max"),  # Last, as it can kill.
+            ("memory.max", limits.memory_bytes, "max"),  # This comes last, as lowering it can kill the job.
         ):
             if value is not None:
                 folder.write(file, value)
@@ -199,7 +206,7 @@ class _V2Group(Group):
         if self._folder.has("cgroup.kill"):
             self._folder.write("cgroup.kill", 1)
         elif not self.is_empty():
-            self.freeze()  # So that nothing forks faster than we kill.
+            self.freeze()  # Otherwise the job could fork faster than we kill.
             signal_all(self.pids())
 
     def freeze(self) -> bool:
@@ -215,7 +222,8 @@ class _V2Group(Group):
             signal_all(self.pids(), signal.SIGCONT)
 
     def usage(self) -> Usage:
-        folder, usage = self._folder, Usage()
+        folder = self._folder
+        usage = Usage()
         if (microseconds := folder.table("cpu.stat").get("usage_usec")) is not None:
             usage.cpu_seconds = microseconds / 1e6
         if (current := folder.number("memory.current")) is not None:

@@ -16,7 +16,7 @@ def require_words(command: object) -> list[str]:
 
 
 def resolve_command(command: object, folder: str) -> list[str]:
-    """With absolute paths for the program, and for arguments that start with ./ or ../. Raises ValueError."""
+    """Makes the program's path absolute, and each argument that starts with ./ or ../. Raises ValueError."""
     command = require_words(command)
     words = [
         os.path.abspath(os.path.join(folder, word)) if word.startswith(("./", "../")) else word for word in command

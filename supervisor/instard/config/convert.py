@@ -20,8 +20,14 @@ from instard.config.model import Config
 from instard.rpc.addresses import parse_address
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
-_TOML_WORDS = {"str": "a string", "int": "a whole number", "float": "a number", "bool": "true or false"}
-_TOML_WORDS |= {"array": "a list", "object": "a table"}
+_TOML_WORDS = {
+    "str": "a string",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
+}
 
 
 def convert(document: Document) -> Config:
@@ -37,8 +43,9 @@ def _convert(document: Document, value: Any, kind: Any, path: KeyPath) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if type(None) in arguments:
         return _convert(document, value, arguments[0], path)
-    if origin is typing.Union:  # A word, or a table.
-        return _convert(document, value, arguments[isinstance(value, dict)], path)
+    if origin is typing.Union:  # The first choice is a word, and the second a table.
+        chosen = arguments[1] if isinstance(value, dict) else arguments[0]
+        return _convert(document, value, chosen, path)
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         return _struct(document, _plain(document, value, dict, path), kind, path)
     if origin is list:
@@ -64,7 +71,7 @@ def _convert(document: Document, value: Any, kind: Any, path: KeyPath) -> Any:
 
 def _read(written: str, value: object, folder: str) -> object:
     if written in ("duration", "size") and type(value) in (int, float):
-        value = str(value)  # So that the error shows the units to choose from.
+        value = str(value)  # As text, a bare number gets an error that shows the units to choose from.
     if written == "command":
         return resolve_command(value, folder)
     if written == "words":
@@ -89,7 +96,7 @@ def _read(written: str, value: object, folder: str) -> object:
         return parse_address(value, folder)
     if written == "plugin" and "/" not in value and not value.endswith(".py"):
         return value
-    return value and os.path.abspath(os.path.join(folder, value))
+    return os.path.abspath(os.path.join(folder, value)) if value else ""
 
 
 def _environment(table: object) -> dict[str, str]:
@@ -135,7 +142,7 @@ def _struct(document: Document, table: dict[str, Any], kind: type[msgspec.Struct
 
 
 def _suggestion(key: str, known: list[str], path: KeyPath) -> str:
-    import difflib  # Needed only by a load that fails.
+    import difflib  # Only a load that fails needs this.
 
     if key == "gpus" and path[:1] == ("jobs",):
         return "a job gets GPUs only by asking, and queue.per_user.gpus caps them"

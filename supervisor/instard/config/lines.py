@@ -5,8 +5,8 @@ import tomllib
 
 KeyPath = tuple[str | int, ...]
 
-_PART = r"""(?:[A-Za-z0-9_-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
-_KEY = rf"{_PART}(?:[ \t]*\.[ \t]*{_PART})*"
+_NAME = r"""(?:[A-Za-z0-9_-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_KEY = rf"{_NAME}(?:[ \t]*\.[ \t]*{_NAME})*"
 _STATEMENT = re.compile(rf"[ \t]*(?:(?P<header>\[\[?)[ \t]*(?P<table>{_KEY})[ \t]*\]\]?|(?P<key>{_KEY})[ \t]*=)")
 _TOKEN = re.compile(
     r'''"""(?:[^\\]|\\.)*?"{3,5}|''' r"""'''.*?'{3,5}|"(?:[^"\\]|\\.)*"|'[^']*'|#[^\n]*|[][{}\n]""", re.DOTALL
@@ -15,7 +15,7 @@ _TOKEN = re.compile(
 
 def line_of(text: str, wanted: KeyPath) -> int:
     """The line of the key, or else of the nearest table or key that holds it."""
-    best = (0, 0)  # How many parts match, and where.
+    best = (0, 0)  # How many names match, and where.
     table: KeyPath = ()
     items: dict[KeyPath, int] = {}
     position = 0
@@ -37,16 +37,19 @@ def line_of(text: str, wanted: KeyPath) -> int:
 def _end_of_statement(text: str, position: int) -> int:
     depth = 0
     for token in _TOKEN.finditer(text, position):
-        depth += (token[0] in "[{") - (token[0] in "]}")
-        if token[0] == "\n" and depth == 0:
+        if token[0] in "[{":
+            depth += 1
+        elif token[0] in "]}":
+            depth -= 1
+        elif token[0] == "\n" and depth == 0:
             return token.end()
     return len(text)
 
 
 def _split(key: str) -> KeyPath:
-    parts = re.findall(_PART, key)
-    return tuple(next(iter(tomllib.loads(f"{part}=0"))) if part[0] in "\"'" else part for part in parts)
+    names = re.findall(_NAME, key)
+    return tuple(next(iter(tomllib.loads(f"{name}=0"))) if name[0] in "\"'" else name for name in names)
 
 
 def dotted(path: KeyPath) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")

@@ -56,7 +56,7 @@ class Document:
         for pattern in patterns:
             for included in self._sources.expand(os.path.dirname(file), pattern):
                 if included in self._texts:
-                    continue  # So "*.toml" may match the file that says it.
+                    continue  # A file is read once, so "*.toml" may match the file that includes it.
                 if len(parents) >= MAX_INCLUDE_DEPTH or len(self._texts) >= MAX_FILES:
                     limits = f"includes go at most {MAX_INCLUDE_DEPTH} deep, to at most {MAX_FILES} files"
                     raise self._error_in(file, ("include",), limits)
@@ -81,7 +81,8 @@ class Document:
             raise too_deep from None
         except ValueError as error:
             problem, _, place = str(error).partition(" (at ")
-            line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else text.rstrip().count("\n") + 1
+            found = re.match(r"line (\d+)", place)
+            line = int(found[1]) if found else text.rstrip().count("\n") + 1
             raise LoadError("config", f"{file}, line {line}: not valid TOML: {problem}") from None
         if any(len(path) > MAX_NESTING for path, _ in leaves(tree)):
             raise too_deep
@@ -89,17 +90,20 @@ class Document:
 
     def _merge(self, target: dict[str, Any], source: dict[str, Any], path: KeyPath, file: str) -> None:
         for key, value in source.items():
-            here, before = (*path, key), target.get(key)
+            here = (*path, key)
+            before = target.get(key)
             if isinstance(value, dict):
                 if not isinstance(before, dict):
-                    target[key], self._origins[here] = {}, (file, here)
+                    target[key] = {}
+                    self._origins[here] = (file, here)
                 self._merge(target[key], value, here, file)
             elif is_table_list(before) and is_table_list(value):
                 for index, item in enumerate(value):
                     self._origins[*here, len(target[key])] = (file, (*here, index))
                     target[key].append(item)
             else:
-                target[key], self._origins[here] = value, (file, here)
+                target[key] = value
+                self._origins[here] = (file, here)
 
 
 def is_table_list(value: object) -> bool:

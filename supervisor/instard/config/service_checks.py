@@ -19,12 +19,14 @@ MAX_SOCKETS = 200  # The first release's keeper, which may be the one that runs,
 def complete(services: dict[str, Service], document: Document, sources: Sources) -> dict[str, Service]:
     owners: dict[str, str] = {}
     for name, service in services.items():
-        for key, problem in _problems(service, services):
+        if problems := _problems(service, services):
+            key, problem = problems[0]
             raise document.error(("services", name, key), problem)
         for address in service.listen:
-            if address in owners or len(owners) == MAX_SOCKETS:
-                problem = f"{owners[address]} has {address} too" if address in owners else f"over {MAX_SOCKETS} sockets"
-                raise document.error(("services", name, "listen"), problem)
+            if address in owners:
+                raise document.error(("services", name, "listen"), f"{owners[address]} has {address} too")
+            if len(owners) == MAX_SOCKETS:
+                raise document.error(("services", name, "listen"), f"over {MAX_SOCKETS} sockets")
             owners[address] = name
     try:
         graphlib.TopologicalSorter({name: service.after for name, service in services.items()}).prepare()
@@ -64,25 +66,25 @@ def _problems(service: Service, services: dict[str, Service]) -> list[tuple[str,
 
 
 def _completed(name: str, service: Service, document: Document, sources: Sources) -> Service:
-    env, command = dict[str, str](), service.command
+    env: dict[str, str] = {}
     for position, path in enumerate(service.env_files):
         try:
             env |= {to_wire(key): to_wire(value) for key, value in parse_env(sources.read(path, _uid(service))).items()}
         except (OSError, ValueError) as error:
             problem = f"cannot read {path}: {getattr(error, 'strerror', error)}"
             raise document.error(("services", name, "env_files", position), problem) from None
+    command = service.command
     if service.cwd is None and "/" in command[0]:
-        command = [
-            os.path.abspath(os.path.join(document.folder_of(("services", name, "command")), command[0])),
-            *command[1:],
-        ]
+        folder = document.folder_of(("services", name, "command"))
+        command = [os.path.abspath(os.path.join(folder, command[0])), *command[1:]]
     return msgspec.structs.replace(service, env=env | service.env, command=command)
 
 
 def _uid(service: Service) -> int | None:
+    user = service.user or ""
+    if user.isdecimal():
+        return int(user)
     try:
-        return (
-            int(service.user) if service.user and service.user.isdecimal() else pwd.getpwnam(service.user or "").pw_uid
-        )
+        return pwd.getpwnam(user).pw_uid
     except KeyError:
         return None

@@ -19,13 +19,19 @@ class Probe(Struct, frozen=True, omit_defaults=True):
     failures: t.Count = 3
 
     def endpoint(self, listen: list[str]) -> tuple[str | None, str, str]:
-        """Address, Host header and path. With no address, the instance's own socket. Raises ValueError."""
+        """The address, Host header and path. An address of None means the instance's own socket. Raises ValueError."""
         url = urllib.parse.urlsplit(self.http or "")
         is_path = not url.scheme and not url.netloc and url.path.startswith("/")
         if not re.fullmatch(r"[!-~]+", self.http or "") or not (is_path or (url.scheme == "http" and url.hostname)):
             raise ValueError('expected a path such as "/healthz", or a URL that starts with http://')
-        path, address = (url.path or "/") + (f"?{url.query}" if url.query else ""), f"{url.hostname}:{url.port or 80}"
-        return None if is_path or is_among(address, listen) else address, url.netloc or "localhost", path
+        path = url.path or "/"
+        if url.query:
+            path += f"?{url.query}"
+        address = f"{url.hostname}:{url.port or 80}"
+        host = url.netloc or "localhost"
+        if is_path or is_among(address, listen):
+            return None, host, path
+        return address, host, path
 
 
 def is_among(address: str, listen: list[str]) -> bool:
@@ -36,7 +42,7 @@ class Service(Struct, frozen=True):
     command: t.Words
     cwd: t.Path | None = None
     user: str | None = None
-    env: t.Environment = {}  # After the load, with the env files' variables, as wire text.
+    env: t.Environment = {}  # The load adds the variables of the env files, as wire text.
     env_files: list[t.Path] = []
     umask: t.Mode = 0o022
     nice: Annotated[int, Meta(ge=-20, le=19)] = 0
@@ -76,7 +82,11 @@ class Service(Struct, frozen=True):
 
     @property
     def restart_policy(self) -> str:
-        return self.restart or ("never" if self.essential else "on-failure" if self.ready == "exit" else "always")
+        if self.restart:
+            return self.restart
+        if self.essential:
+            return "never"
+        return "on-failure" if self.ready == "exit" else "always"
 
     @property
     def notifies(self) -> bool:
@@ -84,7 +94,8 @@ class Service(Struct, frozen=True):
 
     @property
     def probes(self) -> dict[str, Probe]:
-        return {key: probe for key in ("ready", "health") if isinstance(probe := getattr(self, key), Probe)}
+        checks = {"ready": self.ready, "health": self.health}
+        return {key: check for key, check in checks.items() if isinstance(check, Probe)}
 
     @property
     def is_probed(self) -> bool:

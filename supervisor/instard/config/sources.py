@@ -44,7 +44,7 @@ def _read_file(path: str, owner: int | None) -> bytes:
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)  # A FIFO must not hang the load.
     try:
         if not owner or os.fstat(fd).st_uid != owner:
-            require_trusted(path)  # Again: in a sticky folder, someone may have made it just now.
+            require_trusted(path)  # We check again, as someone may have made the file in a sticky folder just now.
             if not os.path.samestat(os.fstat(fd), os.stat(path)) and os.fstat(fd).st_nlink:
                 raise OSError(errno.ESTALE, "it was replaced while it was read; try again", path)
         if not stat.S_ISREG(os.fstat(fd).st_mode) and path != os.devnull:

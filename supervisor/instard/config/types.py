@@ -1,4 +1,4 @@
-"""How values are written. `extra` tells the reader; the model holds seconds, bytes and absolute paths."""
+"""How values are written. `extra` tells `convert`; the model holds seconds, bytes and absolute paths."""
 
 from typing import Annotated
 

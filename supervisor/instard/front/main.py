@@ -14,7 +14,7 @@ from instar._places import SOCKET_NAME, SYSTEM_RUN_DIR, ShortAddress, user_run_d
 from instard import linux
 from instard.errors import LoadError
 from instard.front import PROTOCOL
-from instard.front.watch import Watch, daemon_command, hold_signals
+from instard.front.watch import Watch, block_signals, daemon_command
 from instard.trust import require_trusted
 
 _LOCK_WAIT_SECONDS = 1.0  # A front that has just been told to stop may still hold the lock.
@@ -70,9 +70,12 @@ def _boot(options: argparse.Namespace) -> dict[str, object]:
         config_dir = run_dir = os.path.abspath(folder)
         state_dir = os.path.join(run_dir, "state")
     elif os.geteuid() == 0:
-        config_dir, run_dir, state_dir = "/etc/instar", SYSTEM_RUN_DIR, "/var/lib/instar"
+        config_dir = "/etc/instar"
+        run_dir = SYSTEM_RUN_DIR
+        state_dir = "/var/lib/instar"
     else:
-        config_dir, run_dir = xdg_dir("XDG_CONFIG_HOME", "~/.config"), user_run_dirs()[0]
+        config_dir = xdg_dir("XDG_CONFIG_HOME", "~/.config")
+        run_dir = user_run_dirs()[0]
         state_dir = xdg_dir("XDG_STATE_HOME", "~/.local/state")
     if path := os.environ.get("PYTHONPATH"):
         os.environ["PYTHONPATH"] = ":".join(map(os.path.abspath, path.split(":")))
@@ -89,7 +92,7 @@ def _boot(options: argparse.Namespace) -> dict[str, object]:
 
 
 def _interpreter() -> str:
-    """`current/bin/python` for `current/bin/instard`, although its #! line names the release itself."""
+    """For `current/bin/instard` this is `current/bin/python`, although the #! line names the release itself."""
     folder = os.path.dirname(os.path.abspath(sys.argv[0]))
     beside = os.path.join(folder, "python")
     same_folder = os.path.realpath(folder) == os.path.realpath(os.path.dirname(sys.executable))
@@ -108,12 +111,13 @@ def _start(boot: dict[str, object], *, detach: bool) -> int:
     os.chmod(state_dir, 0o700)
     os.umask(0o077)
     os.chdir("/")
-    linux.set_process_name("instard")  # Under `python -m`, too.
+    linux.set_process_name("instard")  # Under `python -m`, the name would be Python's.
     on_serving = _detach(str(boot["log"])) if detach else lambda: None
-    hold_signals()
+    block_signals()
     _lock(os.path.join(state_dir, "instance.lock"), state_dir)
     _lock(os.path.join(run_dir, "instard.lock"), run_dir)
-    socket_path, pidfile = os.path.join(run_dir, SOCKET_NAME), os.path.join(run_dir, "instard.pid")
+    socket_path = os.path.join(run_dir, SOCKET_NAME)
+    pidfile = os.path.join(run_dir, "instard.pid")
     try:
         with open(pidfile + ".new", "w") as file:
             os.fchmod(file.fileno(), 0o644)
@@ -153,7 +157,7 @@ def _listen(path: str) -> socket.socket:
 
 
 def _detach(log_path: str) -> Callable[[], None]:
-    """Returns in a child only. The parent exits once that serves, or shows what it logged."""
+    """Returns only in the forked process. The parent exits once a daemon serves, or shows the log if none does."""
     log = os.open(log_path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
     start = os.fstat(log).st_size
     ready, announce = os.pipe()

@@ -20,8 +20,8 @@ _STEADY_SECONDS = 10.0  # A daemon that served for this long was not part of a c
 _MAX_RESTARTS = 10
 
 
-def hold_signals() -> None:
-    """Until `Watch.run`. Daemons inherit the mask, so no signal finds them without a handler."""
+def block_signals() -> None:
+    """`Watch.run` unblocks them. Daemons inherit the mask, so no signal finds them without a handler."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
 
@@ -46,7 +46,7 @@ class Watch:
         self._daemon: int | None = None
         self._candidates: set[int] = set()
         self._reopeners: dict[int, int | None] = {}  # The daemons that take SIGUSR2, and their start ticks.
-        self._deadline = 0.0  # For the daemon's next sign of life or, with no daemon, for its restart.
+        self._deadline = 0.0  # When the daemon's next sign of life is due or, with no daemon, its restart.
         self._has_served = False
         self._serving_since: float | None = None
         self._restarts = 0
@@ -78,7 +78,7 @@ class Watch:
         if self._daemon is None:
             self._spawn()
             return
-        self._read_link()  # It may be we who were stopped.
+        self._read_link()  # If the front itself was stopped, the daemon's sign of life may be waiting unread.
         if time.monotonic() >= self._deadline:
             say("front", "error", f"daemon {self._daemon} is stuck; killing it")
             linux.signal_unless_gone(self._daemon, signal.SIGKILL)
@@ -143,7 +143,8 @@ class Watch:
             elif op == "reopen":
                 self._reopen_log()
             elif op == "promote" and pid in self._candidates and message["parent"] == self._daemon:
-                self._daemon, self._candidates = pid, {message["parent"]}  # Should that fail to exit.
+                self._daemon = pid
+                self._candidates = {message["parent"]}  # So the old daemon can be killed, should it fail to exit.
                 if self._stopping:
                     linux.signal_unless_gone(pid, signal.SIGTERM)
             elif pid != self._daemon:
@@ -168,7 +169,7 @@ class Watch:
                 return
             if not pid:
                 return
-            self._read_link()  # Its last words may have named a successor.
+            self._read_link()  # A daemon may have named its successor just before it exited.
             self._candidates.discard(pid)
             if pid == self._daemon:
                 code = os.waitstatus_to_exitcode(status)
@@ -180,10 +181,10 @@ class Watch:
         if self._serving_since is not None and time.monotonic() - self._serving_since > _STEADY_SECONDS:
             self._restarts = 0
         self._serving_since = None
-        if self._stopping and code in (0, -signal.SIGTERM):  # The signal ends one that is still loading.
+        if self._stopping and code in (0, -signal.SIGTERM):  # SIGTERM kills a daemon that is still loading.
             self._status = self._final_status
         elif self._stopping or not self._has_served:
-            if code != os.EX_CONFIG:  # With that status, it has said why.
+            if code != os.EX_CONFIG:  # A daemon that exits with that status has said why.
                 say("front", "error", f"the daemon {how}")
             self._status = 1
         elif self._restarts == _MAX_RESTARTS:
@@ -195,13 +196,15 @@ class Watch:
             self._restarts += 1
 
     def _kill_candidates(self) -> None:
-        """One that is not yet our child stays on the list, until its parent's death makes it ours."""
+        """A candidate that is not yet our child stays on the list, until its parent's death makes it ours."""
         for pid in list(self._candidates):
-            if linux.is_our_child(pid):  # So the pid has not been reused.
+            if linux.is_our_child(pid):  # The pid of a child that we have not reaped cannot have been reused.
                 os.kill(pid, signal.SIGKILL)
                 self._candidates.remove(pid)
 
     def _notify(self, state: str) -> None:
         if address := self._notify_socket:
+            if address.startswith("@"):  # The name is abstract.
+                address = "\0" + address[1:]
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-                sock.sendto(state.encode(), socket.MSG_DONTWAIT, address.replace("@", "\0", address[0] == "@"))
+                sock.sendto(state.encode(), socket.MSG_DONTWAIT, address)

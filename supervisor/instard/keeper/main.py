@@ -105,7 +105,8 @@ class Keeper:
         self._loop.watch(self._signals, self._on_signals)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        folder, logs = os.path.join(state_dir, "keeper"), os.path.join(state_dir, "logs")
+        folder = os.path.join(state_dir, "keeper")
+        logs = os.path.join(state_dir, "logs")
         self._children = Children(folder, logs, self._loop, self._send)
         self._children.sockets.listening = snapshot.get("sockets", {})
         if "tasks" in snapshot:

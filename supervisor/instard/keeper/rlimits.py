@@ -65,7 +65,8 @@ def _set(name: str, soft: int, hard: int) -> None:
 
 def make_room(launch: dict[str, Any]) -> Rlimits:
     """Raise the hard limits while we may be root. Returns what `apply` is to set."""
-    inherited, chosen = launch.get("rlimits") or {}, launch.get("chosen_rlimits") or {}
+    inherited = launch.get("rlimits") or {}
+    chosen = launch.get("chosen_rlimits") or {}
     changes = {}
     for name, default in DEFAULTS.items():
         soft, hard = inherited.get(name, default)
