@@ -37,7 +37,10 @@ def run(channel: Channel, options: argparse.Namespace) -> int:
         raise UsageError("with --pty, all output goes to the terminal")
     feeds = not options.no_stdin and (options.pty or _has_input())
     request = submission(options) | {"attached": True}
-    request |= {"terminal": terminal.size()} if options.pty else {"stdin": feeds}
+    if options.pty:
+        request["terminal"] = terminal.size()
+    else:
+        request["stdin"] = feeds
     if not (options.pty or options.json or options.output or options.error) and _are_streams_joined():
         request["error"] = "/dev/stdout"
     channel.output = None  # As in a shell, a job learns that its reader has left only when it next writes.
@@ -55,7 +58,7 @@ def run(channel: Channel, options: argparse.Namespace) -> int:
         status = report(job, as_json=options.json, always=False)
     except (NoDaemon, ConnectionLost) as error:
         raise Failure(f"{error}\njob {id} was not cancelled; once a daemon runs, see `instar logs -f {id}`") from None
-    except OSError:  # Nobody reads it any more, as after `| head`.
+    except OSError:  # Nobody reads our output any more, as after `| head`.
         tether.cancel(signal.SIGHUP if tether.terminal.has_hung_up() else signal.SIGPIPE)
         if tether.cancelled_by == signal.SIGHUP:
             channel.call("Wait", id=id)
@@ -87,10 +90,11 @@ def _has_input() -> bool:
 
 
 def _are_streams_joined() -> bool:
-    """After `2>&1` to a file or a pipe. Only one stream keeps the order of the job's writes."""
+    """True after `2>&1` to a file or a pipe. The job's writes keep their order only if they share one stream."""
     return os.path.sameopenfile(1, 2) and not stat.S_ISCHR(os.fstat(1).st_mode)
 
 
 def _say_why_it_waits(channel: Channel, id: str) -> None:
-    if (job := channel.call("GetJob", id=id)["job"])["state"] == "queued" and job["reason"]:
+    job = channel.call("GetJob", id=id)["job"]
+    if job["state"] == "queued" and job["reason"]:
         complain(f"job {id} is queued: {job['reason']}")

@@ -35,11 +35,11 @@ def _upstream(sock: socket.socket) -> None:
     with contextlib.suppress(OSError):
         while select.select([0], [], []) and (data := os.read(0, 1 << 18)):
             sock.sendall(data)
-        sock.shutdown(socket.SHUT_WR)  # What was asked is still answered.
+        sock.shutdown(socket.SHUT_WR)  # The daemon still answers the calls that it has received.
 
 
 def _exit_with_reader() -> None:
-    """Or a quiet stream would keep us for ever after ssh has gone."""
+    """Without this, a quiet stream would keep us running for ever after ssh has gone."""
 
     def watch(timeout: int | None = None) -> None:
         poll = select.poll()
@@ -66,7 +66,7 @@ def relay(channel: Channel, options: argparse.Namespace) -> int:
         return main(request["arguments"], is_relayed=True)
     try:
         reply = channel.call(request["method"], **request["parameters"])
-        reply.get("job", {}).pop("nodes", None)  # The caller knows them, and would get them from each.
+        reply.get("job", {}).pop("nodes", None)  # The caller knows them, and every node would repeat them.
         print_json({"parameters": reply})
     except CallError as error:
         print_refusal(error)

@@ -1,4 +1,4 @@
-"""completion. The scripts only ask us back, so they stay right after an upgrade."""
+"""completion. The scripts only call this command for their candidates, so they stay right after an upgrade."""
 
 from __future__ import annotations
 
@@ -57,9 +57,9 @@ def completion(channel: Channel, options: argparse.Namespace) -> None:
 def _candidates(before: list[str], word: str) -> list[str]:
     name = next((ALIASES.get(each, each) for each in before if each in COMMANDS or each in ALIASES), None)
     if name is None:
-        return (
-            [] if before and before[-1] in ("--dir", "--socket") else [each for each in COMMANDS if each not in PRIVATE]
-        )
+        if before and before[-1] in ("--dir", "--socket"):
+            return []
+        return [each for each in COMMANDS if each not in PRIVATE]
     if "--" in before:
         return []
     actions = command_parser(name)[1]._actions
@@ -71,10 +71,14 @@ def _candidates(before: list[str], word: str) -> list[str]:
     else:
         wanted = [action for action in actions if not action.option_strings]
     found = [str(choice) for action in wanted for choice in action.choices or ()]
-    kinds, given = {action.metavar for action in wanted}, dict(itertools.pairwise(before))
+    kinds = {action.metavar for action in wanted}
+    given = dict(itertools.pairwise(before))
     path = find_socket(*(os.path.expanduser(given.get(option, "")) for option in ("--socket", "--dir")))
-    found += (each.name[3:] for each in signal.Signals if "SIG" in kinds and before[-1] == name)
-    found += (state for state in (*ACTIVE_STATES, *FINAL_STATES) if "STATE" in kinds)
+    if "SIG" in kinds and before[-1] == name:
+        found += (each.name[3:] for each in signal.Signals)
+    if "STATE" in kinds:
+        found += ACTIVE_STATES
+        found += FINAL_STATES
     with contextlib.suppress(InstarError), contextlib.closing(Channel(path, 0)) as channel:
         if kinds & {"ID", "JOB"}:
             found += (job["id"] for job in channel.call("ListJobs", all=name in ("logs", "show"), limit=1000)["jobs"])

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _speaks_for_itself(job: dict[str, Any]) -> bool:
-    """It exited by itself, with a status that a failed launch does not have."""
+    """Whether the job exited by itself, with a status that a failed launch does not have."""
     return bool(job["state"] == "failed" and job["exitCode"] not in (None, 0, 126, 127))
 
 
@@ -37,7 +37,7 @@ def _add_ids(parser: argparse.ArgumentParser) -> None:
 
 
 def _for_each(channel: Channel, options: argparse.Namespace, method: str, **parameters: object) -> int:
-    """One bad id does not spare the others."""
+    """A refusal for one id does not stop the calls for the others."""
     status = 0
     for id in options.ids:
         try:
@@ -50,7 +50,8 @@ def _for_each(channel: Channel, options: argparse.Namespace, method: str, **para
             print_json({**reply.pop("job"), **reply})
         elif "processes" in reply:
             count, job = reply["processes"], reply["job"]
-            print(printable(f"job {id}: {count} process{'es' * (count != 1)} {job['reason'] or 'suspended'}"))
+            noun = "process" if count == 1 else "processes"
+            print(printable(f"job {id}: {count} {noun} {job['reason'] or 'suspended'}"))
     return status
 
 
@@ -59,7 +60,7 @@ wait_arguments = _add_ids
 
 def wait(channel: Channel, options: argparse.Namespace) -> int:
     for id in options.ids[1:]:
-        channel.call("GetJob", id=id)  # A typing error should not show only after nine days.
+        channel.call("GetJob", id=id)  # A mistyped id must fail now, not after the wait for the jobs before it.
     statuses = []
     for id in options.ids:
         if sys.stderr.isatty() and not options.json:
@@ -71,7 +72,10 @@ def wait(channel: Channel, options: argparse.Namespace) -> int:
 
 def _show_progress(channel: Channel, id: str) -> None:
     with Progress() as progress:
-        while (job := channel.call("GetJob", id=id)["job"])["array"] and not job["finishedAt"]:
+        while True:
+            job = channel.call("GetJob", id=id)["job"]
+            if not job["array"] or job["finishedAt"]:
+                return
             counts, tasks = job["array"]["counts"], job["array"]["tasks"]
             left = sum(counts.get(state, 0) for state in ("queued", "running", "suspended"))
             progress.show(tasks - left, tasks, describe_counts(counts))

@@ -26,7 +26,8 @@ def obstacles(request: dict[str, Any]) -> Iterator[str]:
     for pattern in dict.fromkeys((request["output"], request["error"])):
         if pattern and (obstacle := _why_not_writable(cwd, _native(pattern))):
             yield obstacle
-    program, search_path = _native(request["command"][0]), (request["baseEnv"] | request["env"]).get("PATH")
+    program = _native(request["command"][0])
+    search_path = (request["baseEnv"] | request["env"]).get("PATH")
     if "/" in program and not os.path.isfile(os.path.join(cwd, program)):
         yield f"there is no program {program}"
     elif "/" in program and not os.access(os.path.join(cwd, program), os.X_OK):
@@ -42,7 +43,8 @@ def _why_not_writable(cwd: str, pattern: str) -> str | None:
     fixed = re.match(r"(?:%%|%(?![aj])|[^%])*", pattern)
     assert fixed
     path = os.path.join(cwd, fixed[0].replace("%%", "%"))
-    folder, rest = os.path.dirname(path), pattern[fixed.end() :]
+    folder = os.path.dirname(path)
+    rest = pattern[fixed.end() :]
     if not rest and os.path.isdir(path):
         return f"{pattern} is a directory"
     if not rest and os.path.exists(path):

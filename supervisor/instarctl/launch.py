@@ -52,11 +52,14 @@ def submit(channel: Channel, options: argparse.Namespace) -> None:
     if not (options.host or options.user):  # Otherwise we do not see the files as the job will.
         for obstacle in obstacles(request):
             complain(f"warning: job {reply['id']} will fail if this is still so when it starts: {obstacle}")
-    print_json(reply) if options.json else print(reply["id"])
+    if options.json:
+        print_json(reply)
+    else:
+        print(reply["id"])
 
 
 def send_submission(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
-    """Shows the warnings too."""
+    """Submits the job, and shows the warnings about it."""
     # Both calls share a key: the first may have been carried out by a daemon that was then rolled back.
     request = {**request, "key": request.get("key") or f"auto-{os.urandom(12).hex()}"}
     try:
@@ -85,27 +88,44 @@ def submission(options: argparse.Namespace) -> dict[str, Any]:
     umask = os.umask(0)
     os.umask(umask)
     env = {to_wire(name): to_wire(value) for path in options.env_file for name, value in _read_env(path).items()}
+    if options.clear_env:
+        base_env = {}
+    elif is_remote:
+        base_env = _terminal()
+    else:
+        base_env = _our_environment()
+    warning = {}
+    if options.warn:
+        warning["warnSignal"], warning["warnSeconds"] = options.warn
     return {
         "command": [to_wire(os.fsencode(argument)) for argument in command],
         "cwd": to_wire(os.fsencode(cwd)) if cwd else None,
-        "baseEnv": {} if options.clear_env else _terminal() if is_remote else _our_environment(),
+        "baseEnv": base_env,
         "env": env | dict(options.env),
         "umask": umask,
         "inherit": ["rlimits", "groups", "nice"] if options.nice is None else ["rlimits", "groups"],
         "rlimits": dict(options.rlimit) or None,
         "labels": dict(options.label),
-        **{name: getattr(options, name) for name in ("name", "key", "user", "output", "error", "nice")},
-        **{name: getattr(options, name) for name in ("gpus", "array", "now")},
+        "name": options.name,
+        "key": options.key,
+        "user": options.user,
+        "output": options.output,
+        "error": options.error,
+        "nice": options.nice,
+        "gpus": options.gpus,
+        "array": options.array,
+        "now": options.now,
         "inJob": options.in_job,
         "afterAny": [id for listed in options.after_any for id in _ids(listed)],
         "afterOk": [id for listed in options.after_ok for id in _ids(listed)],
-        **dict(zip(("warnSignal", "warnSeconds"), options.warn or (), strict=False)),
+        **warning,
         **values.limits(options),
     }
 
 
 def _ids(listed: str) -> list[str]:
-    if not all(ids := listed.split(",")):
+    ids = listed.split(",")
+    if not all(ids):
         raise UsageError("a job to wait for has an empty id; is a shell variable unset?")
     return ids
 
@@ -115,7 +135,7 @@ def _terminal() -> dict[str, str]:
 
 
 def _our_environment() -> dict[str, str]:
-    """As we were given it: in the C locale, Python adds an LC_CTYPE to os.environ."""
+    """The environment as we were given it. In the C locale, Python adds an LC_CTYPE to os.environ."""
     try:
         with open("/proc/self/environ", "rb") as file:
             pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]

@@ -112,7 +112,8 @@ def show(channel: Channel, options: argparse.Namespace) -> None:
         )
         for field, table in (("limits", _LIMITS), ("usage", _USAGE))
     }
-    dropped = job["droppedOutputBytes"] and f"{format_size(job['droppedOutputBytes'])} of output could not be stored"
+    dropped = job["droppedOutputBytes"]
+    warning = f"{format_size(dropped)} of output could not be stored" if dropped else None
     print_fields(
         [
             *((field, job[field]) for field in ("id", "name", "user", "state", "reason")),
@@ -127,7 +128,7 @@ def show(channel: Channel, options: argparse.Namespace) -> None:
             ("rlimits", " ".join(f"{name}={value}" for name, value in job.get("rlimits", {}).items())),
             *_batch_fields(job),
             ("leftovers", _maybe("{} killed after the main process exited".format, job.get("killedLeftovers") or None)),
-            ("warning", dropped or None),
+            ("warning", warning),
         ]
     )
 
@@ -142,7 +143,8 @@ def _batch_fields(job: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "gpus", " ".join(job["gpuDevices"]) or job["gpus"] or None
     yield "after any", " ".join(job["afterAny"])
     yield "after ok", " ".join(job["afterOk"])
-    yield "warn", job["warnSignal"] and f"signal {job['warnSignal']}, {format_duration(job['warnSeconds'])} before"
+    if job["warnSignal"]:
+        yield "warn", f"signal {job['warnSignal']}, {format_duration(job['warnSeconds'])} before"
     yield "frozen", _maybe("{} processes".format, job["processes"])
     yield "paused for", _maybe(format_duration, job["suspendedSeconds"] or None)
     for hook in job["hooks"]:
@@ -201,7 +203,9 @@ def events(channel: Channel, options: argparse.Namespace) -> None:
 
 def _describe(event: dict[str, Any]) -> str:
     if job := event.get("job"):
-        notes = [job["reason"], job["processes"] and f"{job['processes']} processes"]
+        notes = [job["reason"]]
+        if job["processes"]:
+            notes.append(f"{job['processes']} processes")
         if job["state"] == "suspended" and job["hooks"] and job["hooks"][-1]["outcome"] != "accepted":
             notes.append("last hook: {event} {name} {outcome}: {message}".format(**job["hooks"][-1]))
         return ": ".join(filter(None, (f"job {job['id']} ({job['name']}) {job['state']}", *notes)))

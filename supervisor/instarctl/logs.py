@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 _LONGEST_LINE = 1 << 16
-_HOLD_SECONDS = 0.4  # For the rest of a line.
+_LINE_WAIT_SECONDS = 0.4  # How long the start of a line waits for its rest.
 _CAPPED = "its log is capped"
 
 
@@ -36,7 +36,12 @@ def logs_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def logs(channel: Channel, options: argparse.Namespace) -> int:
-    stream = "stderr" if options.stderr else "both" if options.id[:1].isalpha() else "stdout"
+    if options.stderr:
+        stream = "stderr"
+    elif options.id[:1].isalpha():
+        stream = "both"
+    else:
+        stream = "stdout"
     asked = {"follow": options.follow, "tail": options.tail, "sinceAt": options.since, "timestamps": options.timestamps}
     gaps = copy_logs(channel, as_json=options.json, as_lines=options.is_relayed, id=options.id, stream=stream, **asked)
     return int(any(reason != _CAPPED for reason in gaps))
@@ -44,7 +49,8 @@ def logs(channel: Channel, options: argparse.Namespace) -> int:
 
 def copy_logs(channel: Channel, *, as_json: bool, as_lines: bool = False, **request: Any) -> list[str]:
     """Returns the reason for each gap. `as_lines` is for a reader that shows nothing before a newline."""
-    id, gaps = request["id"], []
+    id = request["id"]
+    gaps = []
     printer = _Printer(is_shared=id[:1].isalpha(), as_lines=as_lines, has_stamps=bool(request.get("timestamps")))
     try:
         for chunk in channel.stream("Logs", **request):
@@ -62,61 +68,64 @@ def copy_logs(channel: Channel, *, as_json: bool, as_lines: bool = False, **requ
             if request["follow"]:
                 channel.wake_at = printer.show_overdue(chunk.get("at"))
     except InstarError:
-        printer.show_held()
+        printer.show_pending()
         raise
-    printer.show_held()
+    printer.show_pending()
     return gaps
 
 
 class _Printer:
-    """A service's instances share its log, so a part of a line is held for a moment, and none cuts into another's.
+    """A service's instances share its log, so an unfinished line waits a moment, or another could cut into it.
 
     A writer is a descriptor of ours and the id of the instance whose output goes there.
     """
 
     def __init__(self, *, is_shared: bool, as_lines: bool, has_stamps: bool) -> None:
-        self._holds = is_shared or as_lines
+        self._waits_for_lines = is_shared or as_lines
         self._as_lines = as_lines
         self._has_stamps = has_stamps
         self._file = {1: 1, 2: 1 if os.path.sameopenfile(1, 2) else 2}
         self._in_line: dict[int, tuple[int, str]] = {}  # The writer that has left each file in the middle of a line.
-        self._held: dict[tuple[int, str], tuple[bytes, float, float]] = {}  # When it was written, and when it is due.
+        # Each writer's unfinished line, when that was written, and when it is due to be shown.
+        self._pending: dict[tuple[int, str], tuple[bytes, float, float]] = {}
 
     def add(self, writer: tuple[int, str], data: bytes, at: float) -> None:
-        if not self._holds:
+        if not self._waits_for_lines:
             self._show(writer, data, at)
             return
-        held, held_at, due = self._held.pop(writer, (b"", at, time.monotonic() + _HOLD_SECONDS))
-        lines, newline, rest = (held + data).rpartition(b"\n")
+        pending, pending_at, due = self._pending.pop(writer, (b"", at, time.monotonic() + _LINE_WAIT_SECONDS))
+        lines, newline, rest = (pending + data).rpartition(b"\n")
         if newline:
             self._show(writer, lines + newline, at)
-            held_at, due = at, time.monotonic() + _HOLD_SECONDS
+            pending_at = at
+            due = time.monotonic() + _LINE_WAIT_SECONDS
         if len(rest) >= _LONGEST_LINE or self._in_line.get(self._file[writer[0]]) == writer:
-            self._show(writer, rest, held_at)
+            self._show(writer, rest, pending_at)
         elif rest:
-            self._held[writer] = (rest, held_at, due)
+            self._pending[writer] = (rest, pending_at, due)
 
     def show_overdue(self, read_up_to: float | None) -> float | None:
-        """Returns when the next is due. While we are behind the log, the rest of a line may be on its way."""
-        for writer, (data, at, due) in list(self._held.items()):
-            if due <= time.monotonic() and (read_up_to is None or read_up_to > at + _HOLD_SECONDS):
-                del self._held[writer]
+        """Returns when the next line is due. While we are behind the log, the rest of a line may be on its way."""
+        for writer, (data, at, due) in list(self._pending.items()):
+            if due <= time.monotonic() and (read_up_to is None or read_up_to > at + _LINE_WAIT_SECONDS):
+                del self._pending[writer]
                 self._show(writer, data, at)
-        return min((due for _, _, due in self._held.values()), default=None)
+        return min((due for _, _, due in self._pending.values()), default=None)
 
-    def show_held(self) -> None:
-        for writer, (data, at, _) in self._held.items():
+    def show_pending(self) -> None:
+        for writer, (data, at, _) in self._pending.items():
             self._show(writer, data, at)
-        self._held.clear()
+        self._pending.clear()
 
     def interject(self, message: str) -> None:
-        self.show_held()
+        self.show_pending()
         for file in list(self._in_line):
-            if self._holds or file == self._file[2]:  # In a file of its own, a job's stdout stays as it was written.
+            # In a file of its own, a job's stdout stays as it was written.
+            if self._waits_for_lines or file == self._file[2]:
                 write_all(self._in_line.pop(file)[0], b"\r\n" if os.isatty(file) else b"\n")
         complain(message)
         if os.isatty(2):
-            write_all(2, b"\r")  # It may be in raw mode.
+            write_all(2, b"\r")  # The terminal may be in raw mode.
 
     def _show(self, writer: tuple[int, str], data: bytes, at: float) -> None:
         if not data:
@@ -125,7 +134,7 @@ class _Printer:
         if self._as_lines:  # ClusterShell also drops whatever comes before a carriage return.
             data = b"".join(line + b"\n" for line in data.splitlines())
         before = self._in_line.pop(self._file[fd], None)
-        if before and before != writer and self._holds:
+        if before and before != writer and self._waits_for_lines:
             write_all(before[0], b"\n")
             before = None
         write_all(fd, _stamped(data, at, before is not None) if self._has_stamps else data)

@@ -27,7 +27,7 @@ def main(words: list[str] | None = None, *, is_relayed: bool = False) -> int:
 
 
 def _run(words: list[str] | None, is_relayed: bool) -> int:
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or our socket would become stdout.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Otherwise our socket could replace a closed stdout.
         setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r"))  # noqa: SIM115
     os.close(fd)
     for stream in (sys.stdout, sys.stderr):
@@ -45,7 +45,8 @@ def _run(words: list[str] | None, is_relayed: bool) -> int:
             raise UsageError("--node-timeout and --batch go with --nodelist")
         else:
             command = getattr(module, name, None) or getattr(module, f"{name}_")
-            (channel := _channel(options)).wake_on_signals()
+            channel = _channel(options)
+            channel.wake_on_signals()
             channel.output = piped_stdout()
             status = command(channel, options) or 0
         sys.stdout.flush()
@@ -102,7 +103,9 @@ def command_parser(name: str) -> tuple[object, argparse.ArgumentParser]:
 def _how_to_start(path: str, options: argparse.Namespace, command: str) -> str:
     if os.path.isdir(path):
         return "that is a folder; give it with --dir"
-    folder = options.dir or os.environ.get("INSTAR_DIR") or (options.socket and os.path.dirname(path))
+    folder = options.dir or os.environ.get("INSTAR_DIR")
+    if not folder and options.socket:
+        folder = os.path.dirname(path)
     purpose = "jobs may still run; to end them, first start" if command == "shutdown" else "start"
     return f"{purpose} one with: instard --detach" + (f" --dir {folder}" if folder else "")
 

@@ -37,13 +37,13 @@ def status(channel: Channel, options: argparse.Namespace) -> None:
         print_json(reply)
         return
     cgroup, total, free = reply["cgroup"], reply["total"], reply["free"]
-    keeper = reply["keeperPid"] and f"pid {reply['keeperPid']}, version {reply['keeperVersion']}"
+    keeper = f"pid {reply['keeperPid']}, version {reply['keeperVersion']}" if reply["keeperPid"] else "none"
     print_fields(
         [
             ("generation", reply["generation"]),
             ("daemon", f"pid {reply['pid']}, version {reply['version']}"),
             ("front", f"pid {reply['frontPid']}, version {reply['frontVersion']}"),
-            ("keeper", keeper or "none"),
+            ("keeper", keeper),
             ("plugins", ", ".join(reply["plugins"]) or "none"),
             ("cgroup", cgroup["backend"] + (f" at {cgroup['root']}" if cgroup["root"] else "")),
             ("controllers", " ".join(cgroup["controllers"]) or "none; see `instar doctor`"),
@@ -63,12 +63,18 @@ def drain_arguments(parser: argparse.ArgumentParser) -> None:
 
 def drain(channel: Channel, options: argparse.Namespace) -> None:
     reply = channel.call("Drain", reason=options.reason, wait=options.wait)
-    print_json(reply) if options.json else print(f"drained; jobs that still run: {reply['jobsLeft']}")
+    if options.json:
+        print_json(reply)
+    else:
+        print(f"drained; jobs that still run: {reply['jobsLeft']}")
 
 
 def undrain(channel: Channel, options: argparse.Namespace) -> None:
     reply = channel.call("Undrain")
-    print_json(reply) if options.json else print("jobs start again")
+    if options.json:
+        print_json(reply)
+    else:
+        print("jobs start again")
 
 
 def reconfigure_arguments(parser: argparse.ArgumentParser) -> None:
@@ -143,7 +149,10 @@ def history(channel: Channel, options: argparse.Namespace) -> None:
 
 def metrics(channel: Channel, options: argparse.Namespace) -> None:
     reply = channel.call("Metrics")
-    print_json(reply) if options.json else print(reply["text"], end="")
+    if options.json:
+        print_json(reply)
+    else:
+        print(reply["text"], end="")
 
 
 def doctor(channel: Channel, options: argparse.Namespace) -> int:

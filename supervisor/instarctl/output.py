@@ -39,7 +39,7 @@ def complain(message: str) -> None:
 
 
 def _to_stderr(text: str) -> None:
-    """That nobody can be told changes neither what we do nor our exit status."""
+    """If stderr cannot be written, that changes neither what we do nor our exit status."""
     try:
         print(text, end="", file=sys.stderr, flush=True)
     except OSError:
@@ -47,7 +47,7 @@ def _to_stderr(text: str) -> None:
 
 
 def discard(fd: int) -> None:
-    """Or Python would try to flush it again at exit, and exit 120."""
+    """Point a broken stream at /dev/null. Otherwise Python would try to flush it again at exit, and exit 120."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
 
 
@@ -60,7 +60,7 @@ def is_foreground(fd: int) -> bool:
 
 
 def piped_stdout() -> int | None:
-    """Its descriptor, if it has a reader that can leave."""
+    """The descriptor of stdout, if it has a reader that can leave."""
     mode = os.fstat(1).st_mode
     return 1 if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) else None
 
@@ -86,10 +86,11 @@ def describe_counts(counts: dict[str, int]) -> str:
 
 
 class Progress:
-    """One line on stderr, if that is a terminal and we are in its foreground, which is gone afterwards."""
+    """One line on stderr, if that is a terminal and we are in its foreground. The line is erased afterwards."""
 
     def __enter__(self) -> Progress:
-        self._is_wanted, self._is_shown = sys.stderr.isatty() and os.environ.get("TERM") != "dumb", False
+        self._is_wanted = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._is_shown = False
         return self
 
     def show(self, done: int, total: int, detail: str = "") -> None:
@@ -117,7 +118,7 @@ def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]], *, fit
     has_colour = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     columns = os.get_terminal_size().columns if is_terminal and fit else 0
     while columns and sum(widths) + 2 * len(widths) + 8 > columns and max(widths[1:], default=0) > 9:
-        widths[widths.index(max(widths[1:]), 1)] -= 1  # Never the id.
+        widths[widths.index(max(widths[1:]), 1)] -= 1  # The first column has the id, and is never narrowed.
     room = max(columns - sum(widths) - 2 * len(widths), 4) if columns else sys.maxsize
     for row in table:
         cells = []
@@ -135,7 +136,8 @@ def _width(text: str) -> int:
         return len(text)
     import unicodedata
 
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    spacing = (char for char in text if not unicodedata.combining(char))
+    return sum(2 if unicodedata.east_asian_width(char) in ("W", "F") else 1 for char in spacing)
 
 
 def _cut(text: str, width: int) -> str:

@@ -35,7 +35,8 @@ def _print(reply: dict[str, Any], options: argparse.Namespace) -> None:
 
 
 def _row(service: dict[str, Any], now: float | None) -> tuple[object, ...]:
-    instances, ready = service["instances"], "{ready}/{wanted}".format(**service)
+    instances = service["instances"]
+    ready = "{ready}/{wanted}".format(**service)
     staying = [each for each in instances if each["state"] != "stopping"] or instances
     youngest = min((_up_seconds(each, now) for each in staying if each["startedAt"]), default=None)
     return (
@@ -60,7 +61,8 @@ def _duration(seconds: float | None) -> str | None:
 
 def _detail(instances: list[dict[str, Any]], rest: str | None) -> str:
     count = sum(each.get("recentRestarts", 0) for each in instances)
-    recent = f"{count} recent restart{'' if count == 1 else 's'}" if count else None
+    noun = "restart" if count == 1 else "restarts"
+    recent = f"{count} recent {noun}" if count else None
     return "; ".join(filter(None, (recent, rest)))
 
 
@@ -79,7 +81,7 @@ def show_service(channel: Channel, options: argparse.Namespace) -> None:
             i["id"],
             i["pid"],
             i["restarts"],
-            _duration(i["startedAt"] and _up_seconds(i, reply.get("nowMonotonic"))),
+            _duration(_up_seconds(i, reply.get("nowMonotonic"))) if i["startedAt"] else None,
             _detail([i], i["reason"]),
         )
         for i in service["instances"]

@@ -22,7 +22,7 @@ def die_at_exit(signum: int) -> int:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Another signal, which unwinds the command as Ctrl-C does."""
+    """A signal other than SIGINT, which unwinds the command as Ctrl-C does."""
 
     def __init__(self, signum: int) -> None:
         super().__init__()
@@ -39,14 +39,14 @@ def unwind_on_signals() -> None:
         signal.signal(signum, interrupt)
 
 
-@atexit.register  # Before any ssh starts, so that this runs after the finalizers that end them.
+@atexit.register  # This is registered before any ssh starts, so it runs after the finalizers that end them.
 def _die() -> None:
     if not _fatal:
         return
     import resource
 
     signum = _fatal[0]
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core could overwrite the job's.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core dump could overwrite the job's.
     signal.signal(signum, signal.SIG_DFL)
     with contextlib.suppress(OSError, ValueError):
         if _has_room(1):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import re
 import sys
@@ -18,11 +17,31 @@ from instarctl.supervisord_file import MAX_BYTES, Section, read
 from instarctl.supervisord_program import Inherited, inherited_from, settings_of
 
 _CARRIED = {
-    *("command", "directory", "user", "environment", "umask", "numprocs", "numprocs_start", "process_name"),
-    *("autostart", "autorestart", "startsecs", "startretries", "exitcodes"),
-    *("stopsignal", "stopwaitsecs", "stopasgroup"),
-    *("redirect_stderr", "stdout_logfile", "stderr_logfile", "stdout_syslog", "stderr_syslog"),
-    *("stdout_logfile_maxbytes", "stdout_logfile_backups", "stderr_logfile_maxbytes", "stderr_logfile_backups"),
+    "command",
+    "directory",
+    "user",
+    "environment",
+    "umask",
+    "numprocs",
+    "numprocs_start",
+    "process_name",
+    "autostart",
+    "autorestart",
+    "startsecs",
+    "startretries",
+    "exitcodes",
+    "stopsignal",
+    "stopwaitsecs",
+    "stopasgroup",
+    "redirect_stderr",
+    "stdout_logfile",
+    "stderr_logfile",
+    "stdout_syslog",
+    "stderr_syslog",
+    "stdout_logfile_maxbytes",
+    "stdout_logfile_backups",
+    "stderr_logfile_maxbytes",
+    "stderr_logfile_backups",
 }
 _CARRIED_FROM_MAIN = {"environment", "user", "directory", "umask", "minfds", "minprocs", "nodaemon"}
 _MAX_PROCESSES = 4096
@@ -52,7 +71,7 @@ _WHY_NOT_SECTION = {
     "supervisorctl": "the `instar` command needs no settings",
     "ctlplugin": "the `instar` command has no plugins",
 }
-# How the two differ whatever the file says.
+# How instar and supervisord differ, whatever the file says.
 _ALWAYS = (
     "what supervisord itself inherited: its variables (PATH too), directory, umask and limits; set what is needed here",
     "stdin: it is /dev/null, not a pipe that stays open, so a program that reads it sees its end at once",
@@ -100,9 +119,10 @@ def convert(path: str) -> tuple[dict[str, dict[str, Any]], list[str]]:
     main = sections.pop("supervisord", Section("supervisord", path))
     inherited = inherited_from(main, notes)
     _note_other_keys(main, _CARRIED_FROM_MAIN, notes)
-    programs, groups = list[tuple[str, Section]](), dict[str, list[str]]()
+    programs: list[tuple[str, Section]] = []
+    groups: dict[str, list[str]] = {}
     for title, section in sections.items():
-        kind, colon, name = (part.strip() for part in title.partition(":"))
+        kind, colon, name = (text.strip() for text in title.partition(":"))
         if kind == "program" and colon:
             programs.append((name, section))
             continue
@@ -110,7 +130,8 @@ def convert(path: str) -> tuple[dict[str, dict[str, Any]], list[str]]:
         if kind == "group":
             for program in section.knowing(inherited.env).get("programs").split(","):
                 groups.setdefault(program.strip(), []).append(name)
-    services, processes = dict[str, dict[str, Any]](), 0
+    services: dict[str, dict[str, Any]] = {}
+    processes = 0
     for program, section in programs:
         for group in groups.get(program, [program]):  # supervisord runs it once for each group that names it.
             member = section.knowing(inherited.env, program_name=program, group_name=group)
@@ -137,9 +158,11 @@ def _note_other_keys(section: Section, carried: set[str], notes: list[str]) -> N
 def _free_name(wanted: str, taken: dict[str, Any], notes: list[str]) -> str:
     base = re.sub("[^A-Za-z0-9_-]", "-", unicodedata.normalize("NFKD", wanted).encode("ascii", "ignore").decode())
     base = (base if base[:1].isalpha() else f"s{base}")[:58]
-    name = next(
-        each for each in itertools.chain([base], (f"{base}-{n}" for n in itertools.count(2))) if each not in taken
-    )
+    name = base
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{base}-{number}"
     if name != wanted:
         notes.append(f"the name {wanted}: it is now {name}")
     return name

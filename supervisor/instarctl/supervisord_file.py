@@ -128,8 +128,9 @@ def _lexed_pairs(text: str) -> list[tuple[str, str]]:
 
 
 def _plain_pairs(text: str) -> list[tuple[str, str]]:
-    """For what supervisord refuses and is clear all the same, such as an address with no quotes around it."""
-    position, pairs = 0, []
+    """Reads text that supervisord refuses but that is clear, such as an address with no quotes around it."""
+    position = 0
+    pairs = []
     while position < len(text) and text[position] != "#":
         if not (pair := _PAIR.match(text, position)):
             raise ValueError(f'expected NAME="value", separated by commas, at character {position + 1}')
@@ -139,7 +140,7 @@ def _plain_pairs(text: str) -> list[tuple[str, str]]:
 
 
 def read(path: str) -> tuple[dict[str, Section], list[str]]:
-    """Its sections with those of the files that it includes, and notes."""
+    """Returns the sections of the file and of those that it includes, and notes on what was skipped."""
     path = os.path.abspath(path)
     sections: dict[str, Section] = {}
     known = Section("", path).knowing(os.environ, host_node_name=socket.gethostname()).known
@@ -147,9 +148,11 @@ def read(path: str) -> tuple[dict[str, Section], list[str]]:
         _add(path, sections, known)
     except OSError as error:
         raise Failure(f"cannot read {path}: {error.strerror}") from None
-    files, notes = list[str](), []
+    files: list[str] = []
+    notes = []
     for pattern in sections.pop("include", Section("", "")).get("files").split():
-        if not (found := sorted(glob.glob(os.path.join(glob.escape(os.path.dirname(path)), pattern)))):
+        found = sorted(glob.glob(os.path.join(glob.escape(os.path.dirname(path)), pattern)))
+        if not found:
             notes.append(f"[include] {pattern} matches no file")
         files += map(os.path.abspath, found)
     if len(files) > MAX_FILES:
@@ -174,7 +177,8 @@ def _add(path: str, sections: dict[str, Section], known: Mapping[str, object]) -
     # [DEFAULT] is read as any other section, since it reaches across files.
     parser = configparser.RawConfigParser(inline_comment_prefixes=(";", "#"), strict=False, default_section="\0")
     with open(path, "rb") as file:
-        if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
             raise Failure(f"{path} is larger than the limit of 4 MiB")
     try:
         text = decode_text(data)
@@ -188,7 +192,7 @@ def _add(path: str, sections: dict[str, Section], known: Mapping[str, object]) -
         raise Failure(f"{path}, line {error.lineno}: expected a section, such as [program:web]") from None
     except configparser.ParsingError as error:
         raise Failure(f"{path}, line {error.errors[0][0]}: expected key = value, or a [section]") from None
-    except AttributeError:  # configparser's answer to a line that continues one without a key.
+    except AttributeError:  # configparser raises this for a line that continues one without a key.
         raise Failure(f"{path}: a line has no key before its =") from None
     for name in parser.sections():
         section = sections.setdefault(name.strip(), Section(name.strip(), path, known=known))

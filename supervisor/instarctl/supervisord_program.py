@@ -31,7 +31,8 @@ class Inherited:
 
 
 def inherited_from(main: Section, notes: list[str]) -> Inherited:
-    directory, umask = os.path.expanduser(main.get("directory")) or None, main.umask()
+    directory = os.path.expanduser(main.get("directory")) or None
+    umask = main.umask()
     nodaemon = main.flag("nodaemon", False)
     for key, value in (("directory", directory), ("umask", umask)):
         if value and nodaemon:
@@ -48,7 +49,8 @@ def inherited_from(main: Section, notes: list[str]) -> Inherited:
 def _rlimits(main: Section, notes: list[str]) -> dict[str, str]:
     """minfds and minprocs only ever raise a soft limit."""
     rlimits = {}
-    files, processes = main.number("minfds", _DEFAULT_FILES), main.number("minprocs", 0)
+    files = main.number("minfds", _DEFAULT_FILES)
+    processes = main.number("minprocs", 0)
     if files > _DEFAULT_FILES:
         rlimits["nofile"] = f"{min(files, 2**31)}:"
     default_processes = 0
@@ -136,7 +138,10 @@ def _user(section: Section, inherited: Inherited, env: dict[str, str], notes: li
     if user is None:
         return None
     try:
-        pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+        if user.isdecimal():
+            pwd.getpwuid(int(user))
+        else:
+            pwd.getpwnam(user)
     except (KeyError, ValueError, OverflowError):
         notes.append(section.note("user", f"instard refuses the config until there is a user {user}"))
     if unset := [name for name in ("HOME", "USER", "LOGNAME") if name not in env]:
@@ -193,7 +198,8 @@ def _stopping(section: Section, notes: list[str]) -> dict[str, Any]:
         parse_signal(signal)
     except ValueError as error:
         raise section.error("stopsignal", str(error)) from None
-    as_group, grace = section.flag("stopasgroup", False), _seconds(section, "stopwaitsecs", 10)
+    as_group = section.flag("stopasgroup", False)
+    grace = _seconds(section, "stopwaitsecs", 10)
     if as_group:
         notes.append(section.note("stopasgroup", "the signal also reaches children that left the process group"))
     return {
@@ -205,7 +211,8 @@ def _stopping(section: Section, notes: list[str]) -> dict[str, Any]:
 
 def _logging(section: Section, streams: tuple[str, ...], notes: list[str]) -> dict[str, Any]:
     """`log_size` is in bytes, and for one process."""
-    forwarded, size = dict[str, str](), 0
+    forwarded: dict[str, str] = {}
+    size = 0
     for stream in streams:
         key = f"{stream}_logfile"
         path = section.get_twice_expanded(key, "AUTO")
@@ -227,7 +234,12 @@ def _logging(section: Section, streams: tuple[str, ...], notes: list[str]) -> di
                 notes.append(section.note(f"{key}_maxbytes", "a log always has a cap; log_size sets it"))
                 each = 50 << 20
             size += each * (max(section.number(f"{key}_backups", 10), 0) + 1)
-    mode = "inherit" if "inherit" in forwarded.values() else "journal" if forwarded else None
+    if "inherit" in forwarded.values():
+        mode = "inherit"
+    elif forwarded:
+        mode = "journal"
+    else:
+        mode = None
     for stream in streams:
         if mode and forwarded.get(stream) != mode:
             notes.append(section.note(f"{stream}_logfile", f'log = "{mode}" forwards both streams, so this one too'))

@@ -25,7 +25,7 @@ def size() -> dict[str, int]:
 
 
 def _is_terminal(fd: int) -> bool:
-    """Unlike isatty, also if it has hung up."""
+    """Unlike isatty, this is also true of a terminal that has hung up."""
     try:
         termios.tcgetattr(fd)
     except termios.error as error:
@@ -38,7 +38,7 @@ class Terminal:
 
     def __init__(self) -> None:
         self.fds = [fd for fd in (0, 1, 2) if _is_terminal(fd)]
-        self.was_foreground = all(map(is_foreground, self.fds))  # One that has hung up cannot be asked.
+        self.was_foreground = all(map(is_foreground, self.fds))  # After a hang-up, we could no longer ask.
         self._cooked: list[Any] | None = None
         self._interrupt_key: bytes | None = None
         self._last_read = b""
@@ -51,7 +51,7 @@ class Terminal:
 
     def make_raw(self) -> None:
         if is_foreground(0):
-            with contextlib.suppress(termios.error):  # It may have hung up.
+            with contextlib.suppress(termios.error):  # The terminal may have hung up.
                 self._cooked = self._cooked or termios.tcgetattr(0)
                 self._interrupt_key = self._cooked[tty.CC][termios.VINTR]
                 tty.setraw(0, termios.TCSADRAIN)
@@ -71,7 +71,7 @@ class Terminal:
         return is_ours and self._interrupt_key is not None and self._last_read.endswith(self._interrupt_key)
 
     def read(self, on_foreground: Callable[[], None]) -> bytes:
-        """From stdin, whatever that is. In the background it waits, as what is typed there is the shell's."""
+        """Reads stdin, terminal or not. In the background it waits, as what is typed there is the shell's."""
         while True:
             if 0 in self.fds:
                 self._await_foreground(on_foreground)
@@ -81,7 +81,7 @@ class Terminal:
             except BlockingIOError:
                 select.select([0], [], [], _LOOK_SECONDS)
             except OSError as error:
-                if error.errno == errno.EBADF:  # nohup opens it for writing.
+                if error.errno == errno.EBADF:  # nohup leaves stdin open for writing only.
                     return b""
                 if error.errno != errno.EIO or 0 not in self.fds:
                     raise

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 _CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FORWARDED = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_NUDGE = signal.SIGURG  # From the feeding thread. Python runs the handlers of lower numbers first.
-_HANG_UP_SECONDS = 1.0  # For a shell to pass a hang-up on to its background jobs.
+_NUDGE = signal.SIGURG  # The feeding thread sends this. Python runs the handlers of lower numbers first.
+_HANG_UP_SECONDS = 1.0  # How long a shell may take to pass a hang-up on to its background jobs.
 _STALL_SECONDS = 1.0
 
 
@@ -65,7 +65,7 @@ class Tether:
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
-        """The job has our input, and with a pty our terminal."""
+        """Inside this block the job has our input, and with a pty our terminal."""
         try:
             if self._has_pty and self.terminal.fds:
                 self._share_terminal()
@@ -102,7 +102,8 @@ class Tether:
 
     def cancel(self, signum: int) -> None:
         """Only Ctrl-C hurries an earlier cancel: a hang-up comes twice, and so does the SIGTERM of `timeout`."""
-        is_first, self._has_cancelled = not self._has_cancelled, True
+        is_first = not self._has_cancelled
+        self._has_cancelled = True
         self.cancelled_by = self.cancelled_by or signum
         if signum not in (signal.SIGHUP, signal.SIGPIPE):
             signals.die_at_exit(signum)
@@ -117,7 +118,8 @@ class Tether:
             raise signals.Interrupted(self.cancelled_by)
 
     def _on_signal(self, signum: int, _: object) -> None:
-        self._interrupts += signum == signal.SIGINT
+        if signum == signal.SIGINT:
+            self._interrupts += 1
         if self._interrupts > 2 and signum == signal.SIGINT:
             complain("not waiting for the daemon any longer; see `instar ps` for whether the job has ended")
             raise KeyboardInterrupt
@@ -133,7 +135,7 @@ class Tether:
         self._forwarded.add(signum)
         try:
             self._channel.call("Signal", id=self._id, signal=signum)
-        except CallError:  # It has no process just now.
+        except CallError:  # The job has no process just now.
             if signum == signal.SIGQUIT:
                 self.cancel(signum)
 
@@ -175,7 +177,8 @@ class Tether:
 
     def _feed(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        channel, offset = self._channel.another(), 0
+        channel = self._channel.another()
+        offset = 0
         try:
             while data := self.terminal.read(self._nudge):
                 if not self._send(channel, offset, data):
@@ -188,9 +191,9 @@ class Tether:
                 self._send_cancel(channel)
 
     def _send(self, channel: Channel, start: int, data: bytes) -> bool:
-        """Whether the job takes more."""
+        """Returns whether the job takes more input."""
         offset = start
-        while offset < start + len(data):  # It is further on, if --key found an old job.
+        while offset < start + len(data):  # The offset may leap ahead, if --key found an old job.
             encoded = binascii.b2a_base64(data[offset - start :], newline=False).decode()
             reply = channel.call("Input", id=self._id, offset=offset, data=encoded)
             if reply["closed"]:
@@ -209,14 +212,14 @@ class Tether:
         if self._has_pty:
             is_cut_short = self.cancelled_by or (has_hung_up and 0 in self.terminal.fds)
             if not is_cut_short:
-                self._send(channel, offset, b"\4\4")  # The first may only end a line.
+                self._send(channel, offset, b"\4\4")  # Ctrl-D goes twice, as the first may only end a line.
             return
         while self.cancelled_by and _state(channel, self._id) == "running":
             time.sleep(0.05)
         channel.call("Input", id=self._id, offset=offset, data="", close=True)
 
     def _hang_up(self, channel: Channel) -> None:
-        """SIGHUP comes later, or never if the terminal is not our controlling one."""
+        """Cancels without waiting for SIGHUP, which never comes if the terminal is not our controlling one."""
         self.cancelled_by = self.cancelled_by or signal.SIGHUP
         self._send_cancel(channel)
 

@@ -67,7 +67,8 @@ def _rlimit(text: str) -> tuple[str, str]:
 def number(kind: type[int] | type[float], least: float, most: float = 2**62) -> Callable[[str], Any]:
     def parse(text: str) -> float:
         try:
-            if least <= (value := kind(text)) <= most:
+            value = kind(text)
+            if least <= value <= most:
                 return value
         except ValueError:
             pass
@@ -99,8 +100,9 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
 
 
 def limits(options: argparse.Namespace) -> dict[str, Any]:
+    time_limit = {"unlimitedTime": True} if options.time == UNLIMITED else {"timeSeconds": options.time}
     asked = {
-        "unlimitedTime" if options.time == UNLIMITED else "timeSeconds": options.time == UNLIMITED or options.time,
+        **time_limit,
         "memoryBytes": options.memory,
         "swapBytes": options.swap,
         "cpus": options.cpus,

@@ -20,7 +20,8 @@ _QUICK_SECONDS, _SLOW_SECONDS = 30.0, 600.0
 
 def fan_out(name: str, arguments: list[str], options: argparse.Namespace) -> int:
     if name in _LOCAL:
-        raise UsageError(f"{name} takes no --nodelist" + "; use submit, then logs -f or wait" * (name == "run"))
+        advice = "; use submit, then logs -f or wait" if name == "run" else ""
+        raise UsageError(f"{name} takes no --nodelist{advice}")
     is_stream = name == "events" or getattr(options, "follow", False)
     timeout = options.node_timeout
     if timeout is None and not (is_stream or name == "wait" or getattr(options, "wait", False)):
@@ -43,16 +44,20 @@ def fan_out(name: str, arguments: list[str], options: argparse.Namespace) -> int
     if options.json and not is_stream:
         results = ({"status": a.status, "result": _parse(a.out), "error": a.problem or None} for a in answers.values())
         print_json(dict(zip(answers, results, strict=True)))
-    for block in [] if options.json else folded({node: _text(answer.out) for node, answer in answers.items()}):
-        print(block, flush=True)
+    if not options.json:
+        for block in folded({node: _text(answer.out) for node, answer in answers.items()}):
+            print(block, flush=True)
     for block in folded({node: answer.problem for node, answer in answers.items()}):
-        print(lines(block), file=sys.stderr) if name == "logs" else complain(block)
+        if name == "logs":
+            print(lines(block), file=sys.stderr)
+        else:
+            complain(block)
     statuses = (_status(answer, name in EXITS_AS_JOB) for answer in answers.values())
     return next(filter(None, statuses), 0)
 
 
-def _status(answer: Answer, is_a_jobs: bool) -> int:
-    if not is_a_jobs:
+def _status(answer: Answer, exits_as_job: bool) -> int:
+    if not exits_as_job:
         return int(answer.status != 0)
     is_unreachable = answer.status == SSH_FAILED and not any(line.startswith(b"instar: job") for line in answer.err)
     return OWN_FAILURE if answer.status is None or (is_unreachable and not answer.out) else answer.status
@@ -75,4 +80,6 @@ def _parse(output: list[bytes]) -> Any:
     for line in output:
         with contextlib.suppress(ValueError):
             objects.append(json.loads(line))
-    return objects[0] if len(objects) == 1 else objects or None
+    if not objects:
+        return None
+    return objects[0] if len(objects) == 1 else objects

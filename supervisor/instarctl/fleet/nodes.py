@@ -36,15 +36,17 @@ logging.getLogger("ClusterShell").addHandler(logging.NullHandler())
 
 
 def expand(pattern: str) -> list[str]:
-    """In ClusterShell's order, which gives the ranks."""
+    """The names of the nodes in ClusterShell's order, which gives the ranks."""
     size = 0
-    for term in re.split(r"[,!&^](?![^\[]*\])", pattern):  # ClusterShell would expand a huge range first.
+    # We count the nodes ourselves, since ClusterShell would expand a huge range before we could refuse it.
+    for term in re.split(r"[,!&^](?![^\[]*\])", pattern):
         brackets = (re.findall(r"(\d{1,18})\d*(?:-(\d{1,18}))?", each) for each in re.findall(r"\[([^\]]*)", term))
         size += math.prod(sum(abs(int(last or first) - int(first)) + 1 for first, last in each) for each in brackets)
     try:
         if size > MAX_NODES:
             raise ValueError(f"it has more than {MAX_NODES} nodes")
-        if not (names := [check_node(name) for name in NodeSet(pattern)]):
+        names = [check_node(name) for name in NodeSet(pattern)]
+        if not names:
             raise ValueError("it has no node; is the group in ClusterShell's groups.conf?")
     except GroupResolverError as error:
         raise UsageError(f"ClusterShell's groups.conf has no usable source for {pattern[:100]!r}: {error}") from None
@@ -69,7 +71,11 @@ class Answer:
         said = explain(b"\n".join(self.err).decode(errors="replace").replace("\r", "").strip()).removeprefix("instar: ")
         if self.status == SSH_FAILED and not self.out:
             return f"unreachable: {said or 'ssh failed without a word; see INSTAR_SSH'}"
-        return self.silence if self.status is None else said or (f"exited with {self.status}" if self.status else "")
+        if self.status is None:
+            return self.silence
+        if said:
+            return said
+        return f"exited with {self.status}" if self.status else ""
 
     def reply(self) -> dict[str, Any] | CallError:
         """An error with no name means that the call may have run."""
@@ -106,7 +112,8 @@ class _Collector(EventHandler):  # type: ignore[misc]
         self.on_line: Callable[[str, bytes, bool], None] | None = None
         self.stdin = b""
         self.write_error: OSError | None = None
-        self._progress, self._done = progress, 0
+        self._progress = progress
+        self._done = 0
 
     def _ev_routing(self, worker: Any, event: dict[str, Any]) -> None:
         """When a gateway is down, ClusterShell sends the command through another, but not its stdin."""
@@ -114,7 +121,7 @@ class _Collector(EventHandler):  # type: ignore[misc]
             worker.task.timer(0.001, _Later(lambda: worker.write(self.stdin)))
 
     def ev_read(self, worker: Any, node: str, sname: str, msg: bytes) -> None:
-        if (answer := self.answers.get(str(node))) is None:  # A gateway's own words.
+        if (answer := self.answers.get(str(node))) is None:  # The line is from a gateway, not from a node.
             for each in self.answers.values():
                 each.silence = f"no answer: its gateway {node} failed: {msg.decode(errors='replace').strip()}"
         elif self.on_line:
@@ -123,21 +130,24 @@ class _Collector(EventHandler):  # type: ignore[misc]
             except OSError as error:
                 self.write_error = error
                 raise
+        elif sname == "stderr":
+            answer.err.append(msg)
         else:
-            (answer.err if sname == "stderr" else answer.out).append(msg)
+            answer.out.append(msg)
 
     def ev_hup(self, worker: Any, node: str, rc: int) -> None:
-        self.answers[str(node)].status, self._done = rc, self._done + 1
+        self.answers[str(node)].status = rc
+        self._done += 1
         self._progress(self._done, len(self.answers))
 
 
 class Fleet:
     def __init__(self, nodes: list[str], timeout: float | None, socket: str | None, folder: str | None) -> None:
-        self.nodes, self.timeout = nodes, timeout
+        self.nodes = nodes
+        self.timeout = timeout
         self._command = remote_command("relay", socket, folder)
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (min(most := resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 20), most)
-        )
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
         self._task = task = task_self()
         for name in ("stdout_msgtree", "stderr_msgtree"):
             task.set_default(name, False)
@@ -153,7 +163,7 @@ class Fleet:
         task.set_info("ssh_options", f"{task.info('ssh_options') or ''} {shlex.join(SSH_OPTIONS)}")
 
     def run(self, arguments: list[str], on_line: Callable[[str, bytes, bool], None] | None) -> dict[str, Answer]:
-        if self.timeout is None:  # It may never end, so no node may wait for another's turn.
+        if self.timeout is None:  # The command may never end, so no node may wait for another's turn.
             self._task.set_info("fanout", len(self.nodes))
         return self._ask(dict.fromkeys(self.nodes, _encode({"arguments": arguments})), "", on_line)
 
@@ -162,7 +172,7 @@ class Fleet:
         return {node: answer.reply() for node, answer in self._ask(dict.fromkeys(nodes, request), label).items()}
 
     def call_each(self, parameters: Mapping[str, dict[str, Any]], method: str, label: str) -> Replies:
-        """These travel on command lines, so they must hold no secret."""
+        """The parameters travel on command lines, so they must hold no secret."""
         requests = {node: _encode({"method": method, "parameters": each}) for node, each in parameters.items()}
         return {node: answer.reply() for node, answer in self._ask(requests, label).items()}
 
@@ -190,13 +200,14 @@ class Fleet:
                         worker.write(collector.stdin)
                 if on_line and piped_stdout():
                     self._task.timer(1.0, _Later(_check_reader), interval=1.0, autoclose=True)
-                # Behind a gateway, only that keeps the time-out, and it may hang itself.
+                # A gateway enforces the time-out of the nodes behind it. It may hang, so we have a limit of our own.
                 waves = math.ceil(len(requests) / self._task.info("fanout"))
-                self._task.resume(timeout=self.timeout and self.timeout * waves + _GATEWAY_SECONDS)
+                limit = self.timeout * waves + _GATEWAY_SECONDS if self.timeout else None
+                self._task.resume(timeout=limit)
             except TaskTimeout:
                 self._task.abort()
             except (BrokenPipeError, ReaderGone, KeyboardInterrupt):
-                self._task.abort()  # Or its ssh processes would outlive us.
+                self._task.abort()  # Otherwise its ssh processes would outlive us.
                 raise
             except RouteResolvingError as error:
                 self._task.abort()
@@ -210,9 +221,8 @@ class Fleet:
                     raise
                 raise Failure(f"cannot reach the nodes: {error}") from None
         for node in self._task.iter_keys_timeout():
-            collector.answers[
-                str(node)
-            ].silence = f"no answer within {format_duration(self.timeout or 0)}; see --node-timeout"
+            answer = collector.answers[str(node)]
+            answer.silence = f"no answer within {format_duration(self.timeout or 0)}; see --node-timeout"
         return collector.answers
 
 

@@ -23,10 +23,10 @@ _MAX_NODELIST = 100_000
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Our ssh processes inherit this, so a Ctrl-C leaves no job half started or half thawed. It acts afterwards."""
-    held = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)  # Linux keeps a blocked signal, even an ignored one.
-    before = {each: signal.signal(each, signal.SIG_IGN) for each in held}
+    """Puts off signals, for our ssh processes too, so that a Ctrl-C leaves no job half started or half thawed."""
+    signums = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signums)  # Linux keeps a blocked signal, even an ignored one.
+    before = {each: signal.signal(each, signal.SIG_IGN) for each in signums}
     try:
         yield
     finally:
@@ -80,7 +80,7 @@ def submit(fleet: Fleet, options: argparse.Namespace) -> int:
 
 
 def _book(fleet: Fleet, request: dict[str, Any]) -> Replies:
-    """As `send_submission` does for one daemon."""
+    """Does for every node what `send_submission` does for one daemon."""
     replies = fleet.call(fleet.nodes, "Submit", "booking", **request)
     refusals = {node: reply for node, reply in replies.items() if isinstance(reply, CallError)}
     if older := [node for node, error in refusals.items() if error.parameters.get("parameter") == "inherit"]:
@@ -96,17 +96,22 @@ def _start(fleet: Fleet, options: argparse.Namespace, name: str, replies: Replie
     ids = {node: {"id": reply["id"]} for node, reply in replies.items() if not isinstance(reply, CallError)}
     silent = [node for node, reply in replies.items() if isinstance(reply, CallError) and not reply.name]
     is_ours = True
-    if options.key:  # It may have found a job that already runs, which must not be touched.
+    if options.key:  # The key may have found a job that already runs, which must not be touched.
         for node, reply in fleet.call_each(ids, "GetJob", "checking").items():
-            is_ours &= not isinstance(reply, CallError) and reply["job"]["rank"] is None
+            if isinstance(reply, CallError) or reply["job"]["rank"] is not None:
+                is_ours = False
             if isinstance(reply, CallError):
                 replies[node] = reply
             elif reply["job"]["state"] in ("stopping", "cancelled"):
                 replies[node] = CallError("cancelled", {"message": "the job with this key was cancelled; use another"})
     if not failures(replies):
         ranks = {node: {**ids[node], "rank": rank} for rank, node in enumerate(fleet.nodes)}
-        if not failures(replies := fleet.call_each(ranks, "Release", "starting")):
-            print_json({node: _result(reply) for node, reply in replies.items()}) if options.json else print(name)
+        replies = fleet.call_each(ranks, "Release", "starting")
+        if not failures(replies):
+            if options.json:
+                print_json({node: _result(reply) for node, reply in replies.items()})
+            else:
+                print(name)
             return 0
     if not is_ours:
         return _report(
@@ -123,7 +128,8 @@ def resume(fleet: Fleet, options: argparse.Namespace) -> int:
 
 
 def _resume(fleet: Fleet, options: argparse.Namespace, id: str) -> int:
-    key, began = os.urandom(12).hex(), time.monotonic()
+    key = os.urandom(12).hex()
+    began = time.monotonic()
     if options.force:
         replies = fleet.call(fleet.nodes, "ListProcesses", "checking", id=id)
     else:
@@ -142,7 +148,11 @@ def _resume(fleet: Fleet, options: argparse.Namespace, id: str) -> int:
     if failures(frozen):
         return _report(options, frozen, f"job {id} was not resumed on any node")
     with _uninterrupted():
-        permit = {"force": True} if options.force else {"vote": key} if frozen else {}
+        permit: dict[str, object] = {}
+        if options.force:
+            permit["force"] = True
+        elif frozen:
+            permit["vote"] = key
         replies = fleet.call(frozen or fleet.nodes, "Resume", "thawing", id=id, **permit)
         if not failures(replies) or not frozen:
             return _report(options, replies)

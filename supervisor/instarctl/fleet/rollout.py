@@ -51,7 +51,8 @@ class _Journal:
 
 @contextlib.contextmanager
 def _journal(nodes: list[str], options: argparse.Namespace) -> Iterator[_Journal]:
-    os.makedirs(folder := os.path.join(xdg_dir("XDG_STATE_HOME", "~/.local/state"), "rollouts"), exist_ok=True)
+    folder = os.path.join(xdg_dir("XDG_STATE_HOME", "~/.local/state"), "rollouts")
+    os.makedirs(folder, exist_ok=True)
     path = os.path.join(folder, hashlib.sha256(ascii((nodes, options.dir, options.socket)).encode()).hexdigest()[:16])
     with open(path + ".lock", "w") as lock:
         try:
@@ -112,17 +113,20 @@ class _Rollout:
 
     def run(self, journal: _Journal) -> bool:
         fleet, options = self._fleet, self._options
-        is_good = self._note(
-            fleet.call(fleet.nodes, "Reconfigure", "dry run", dryRun=True), "untouched", "refused", "refused"
-        )
+        replies = fleet.call(fleet.nodes, "Reconfigure", "dry run", dryRun=True)
+        is_good = self._note(replies, "untouched", "refused", "refused")
         if options.dry_run:
-            for known in map(self._nodes.__getitem__, self.having("untouched")):
+            for node in self.having("untouched"):
+                known = self._nodes[node]
                 known["state"] = "would_change" if known["changes"] else "unchanged"
             return is_good
-        earlier, base, todo = self._still_true(journal.read()), dict[str, Any](), []
+        earlier = self._still_true(journal.read())
+        base: dict[str, Any] = {}
+        todo = []
         for node, known in self._nodes.items():
             if node in earlier:
-                base[node], known["state"] = earlier[node], "applied" if known["generation"] else "unknown"
+                base[node] = earlier[node]
+                known["state"] = "applied" if known["generation"] else "unknown"
             else:
                 base[node] = (known["generation"], known["changes"])
             if known["changes"] or (known["state"] == "untouched" and not options.if_changed):
@@ -132,21 +136,23 @@ class _Rollout:
         if not is_good:
             return False
         journal.write(base)
-        if not (is_good := self._apply(todo)):
+        is_good = self._apply(todo)
+        if not is_good:
             self._take_back(base)
         if not self.having("unknown", "stranded"):
             journal.delete()
         return is_good
 
     def _still_true(self, earlier: dict[str, Any]) -> dict[str, Any]:
-        """For the nodes that an interrupted run has changed, or may have, and nobody has touched since."""
+        """The entries of the nodes that an interrupted run has changed, or may have, and nobody has touched since."""
         moved = [node for node, (before, _) in earlier.items() if self._nodes[node]["generation"] == before + 1]
         ours = [node for node in earlier if self._nodes[node]["generation"] is None]
         for node, reply in self._fleet.call(moved, "History", "checking", limit=20).items():
             if isinstance(reply, CallError):
                 raise Failure(f"cannot tell what an interrupted run did to {node}: {reply}")
             applied = [each["changes"] for each in reply["attempts"] if each["verdict"] == "applied"]
-            ours += [node] * (applied[-1:] == [earlier[node][1]])
+            if applied and applied[-1] == earlier[node][1]:
+                ours.append(node)
         if ours:
             complain(f"an interrupted reconfigure has reached {fold(ours)}, or may have; going on from there")
         return {node: earlier[node] for node in ours}
@@ -160,21 +166,23 @@ class _Rollout:
             label = f"batch {number} of {len(batches) - 1}" if number else "canary"
             replies = self._fleet.call(batch, "Reconfigure", label, probationSeconds=self._options.probation)
             if not self._note(replies, "applied", "rolled_back", "unknown"):
-                for node in was_applied & set(batch):  # It is on what the interrupted run gave it.
+                for node in was_applied & set(batch):  # The node keeps the config that the interrupted run gave it.
                     self._nodes[node]["state"] = "applied"
                 return False
         return True
 
     def _take_back(self, base: dict[str, Any]) -> None:
-        """Also where the verdict is unknown: this call waits for that one, and does nothing if it rolled back."""
+        """Includes nodes with an unknown verdict. There our call waits for it, and does nothing after a rollback."""
         for batch in self._batches(self.having("applied", "unknown")):
             calls = {
                 node: {"to": base[node][0], "ifChanged": True, "probationSeconds": self._options.probation}
                 for node in batch
             }
-            replies, silent = self._fleet.call_each(calls, "Reconfigure", "taking back"), self.having("unknown")
+            replies = self._fleet.call_each(calls, "Reconfigure", "taking back")
+            silent = self.having("unknown")
             for node in set(silent) & set(batch):
-                if not isinstance(reply := replies[node], CallError) and not reply["applied"]:
+                reply = replies[node]
+                if not isinstance(reply, CallError) and not reply["applied"]:
                     del replies[node]  # The first call may yet arrive.
             self._note(replies, "taken_back", "stranded", "unknown")
 
@@ -184,6 +192,10 @@ class _Rollout:
             return
         texts = {}
         for node, known in self._nodes.items():
-            changes = describe_changes(known["changes"]) if known["state"] in ("applied", "would_change") else []
-            texts[node] = "\n".join([_STANDS[known["state"]], *changes, *filter(None, [lines(known["error"] or "")])])
+            said = [_STANDS[known["state"]]]
+            if known["state"] in ("applied", "would_change"):
+                said += describe_changes(known["changes"])
+            if error := lines(known["error"] or ""):
+                said.append(error)
+            texts[node] = "\n".join(said)
         print("\n".join(folded(texts)), flush=True)
