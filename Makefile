@@ -22,7 +22,7 @@ vm-image:
 	VM_SUITE=trixie tests/vm/vm build
 
 soak: $(READY)
-	$(BIN)/python tests/soak.py $(SOAK)
+	$(BIN)/python -m tests.support.soak $(SOAK)
 
 lint: $(READY)
 	$(BIN)/ruff check .

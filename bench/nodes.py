@@ -7,8 +7,8 @@ from pathlib import Path
 
 import rig
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from cluster import SSHD, Cluster
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.support.cluster import SSHD, Cluster
 
 NODES, ROUNDS = 8, 7
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "users", "cluster", "soak")
+pytest.register_assert_rewrite("tests.support")
 
-import users  # noqa: E402
-from harness import IN_GUEST, USABLE, Node  # noqa: E402
+from tests.support import users  # noqa: E402
+from tests.support.disks import cramped  # noqa: E402, F401 (a fixture)
+from tests.support.harness import IN_GUEST, USABLE, Node  # noqa: E402
 
 if not IN_GUEST:  # It runs no property test, and compiling hypothesis is slow under emulation.
     from hypothesis import settings

@@ -7,12 +7,12 @@ import signal
 from pathlib import Path
 
 import pytest
-from system import CONFIG, SAVED, client, keepers, run, scopes, shown, the_scope
 
-from harness import PATIENCE, ROOT, alive, until
 from instard.backend import Site
 from instard.cgroups import V2Backend, systemd
 from instard.cgroups.files import Folder
+from tests.support.harness import PATIENCE, ROOT, alive, until
+from tests.support.system import CONFIG, SAVED, client, keepers, run, scopes, shown, the_scope
 
 SOCKET = "/run/instar/instar.sock"
 PATIENT = f'[reconfigure]\ntimeout = "{PATIENCE}s"\n'  # The default is for a machine that is not emulated.

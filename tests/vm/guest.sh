@@ -15,7 +15,7 @@ if [[ $VM_BOOT == 1 ]]; then
         ln -s "/opt/instar/bin/${entry%:*}" /usr/local/bin/
     done
     fallocate -l 256M /swap && chmod 600 /swap && mkswap -q /swap && swapon /swap
-    tests=(tests/test_cgroups.py tests/test_limits.py tests/vm/first_boot.py)
+    tests=(tests/cgroups/test_cgroups.py tests/cgroups/test_limits.py tests/vm/first_boot.py)
 else
     tests=(tests/vm/second_boot.py)
 fi

@@ -1,8 +1,7 @@
 """After `systemctl reboot`, with the unit enabled."""
 
-from system import SAVED, client, keepers, run, scopes, shown, the_scope
-
-from harness import until
+from tests.support.harness import until
+from tests.support.system import SAVED, client, keepers, run, scopes, shown, the_scope
 
 
 def test_it_starts_with_its_controllers_and_one_keeper():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT
+from tests.support.harness import ROOT
 
 VM = Path(__file__).with_name("vm")
 GUEST_PYTHON = "3.13"  # Debian trixie's.

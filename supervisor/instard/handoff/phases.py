@@ -1,4 +1,4 @@
-"""Each daemon's way through a handoff, as tables. tests/test_interleavings.py explores them together."""
+"""Each daemon's way through a handoff, as tables. tests/handoff/test_interleavings.py explores them together."""
 
 from collections.abc import Callable
 from enum import StrEnum

@@ -1,0 +1,193 @@
+"""A seeded run of random submits, cancels, suspends, deploys, reconfigures and kills, checked against a model.
+
+usage: python -m tests.support.soak [HANDOFFS [SEED]]
+"""
+
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from instar.errors import CallError
+from tests.support.harness import Node, alive, hook, until
+
+CONFIG = """
+[retention]
+jobs = 200
+[services.web]
+command = ["sh", "-c", "echo $VERSION >$INSTAR_JOB_ID.version; test ! -e broken && exec sleep 1000000"]
+cwd = "."
+env = {{ VERSION = {version} }}
+ready = {{ command = ["sh", "-c", "test ! -e broken && test -s $INSTAR_JOB_ID.version"] }}
+overlap = true
+instances = 2
+settle = "0"
+"""
+
+
+class Soak:
+    def __init__(self, node, seed):
+        self.node, self.client, self.chance = node, node.client, random.Random(seed)
+        self.hooks = hook(node, "preresume", "test ! -e $0.no")
+        self.live = {}  # The model: id -> (pid, state, release),
+        self.finished = Counter()  # how many have ended in each state,
+        self.generation, self.version, self.handoffs, self.rollbacks = 1, 0, 0, 0  # and what has been applied.
+        self.done, self.samples = Counter(), []
+        self.configure(self.version)
+        node.start()
+        self.client.start_services("web")
+
+    def configure(self, version, extra=""):
+        self.node.configure(CONFIG.format(version=version) + self.hooks + extra)
+
+    def expect(self, id, state, exit_code):
+        job, ran = self.client.wait(id), self.node.dir / f"{id}.ran"
+        assert (job.state, job.exit_code, ran.read_text()) == (state, exit_code, "x\n"), job
+        ran.unlink()
+        self.finished[state] += 1
+
+    def pick(self, *states):
+        return self.chance.choice([id for id, known in self.live.items() if known[1] in states] or [None])
+
+    def submit(self):
+        if len(self.live) < 20:
+            job, release = self.node.gated(before="echo x >>$INSTAR_JOB_ID.ran;")
+            until((self.node.dir / f"{job.id}.ran").exists)
+            self.live[job.id] = (job.pid, "running", release)
+
+    def finish(self):
+        if id := self.pick("running"):
+            self.live.pop(id)[2]()
+            self.expect(id, "failed", 7)
+
+    def cancel(self):
+        if id := self.pick("running", "suspended"):
+            self.client.cancel(id)
+            self.expect(id, "cancelled", None)
+            assert not alive(self.live.pop(id)[0])
+
+    def suspend(self):
+        if id := self.pick("running"):
+            assert self.client.suspend(id).processes == 1
+            self.live[id] = (self.live[id][0], "suspended", self.live[id][2])
+
+    def resume(self):
+        if id := self.pick("suspended"):
+            if self.chance.random() < 0.3:
+                veto = self.node.write("preresume.no", "")
+                assert self.refusal(self.client.resume, id) == "io.instar.Rejected"
+                veto.unlink()
+            else:
+                self.client.resume(id)
+                self.live[id] = (self.live[id][0], "running", self.live[id][2])
+
+    @staticmethod
+    def refusal(call, *arguments, **options):
+        try:
+            call(*arguments, **options)
+        except CallError as error:
+            return error.name
+        return None
+
+    def restart(self):
+        if self.chance.random() < 0.5:
+            self.client.restart_services("web")
+            return
+        broken = self.node.write("broken", "")
+        assert self.refusal(self.client.restart_services, "web") == "io.instar.NotReady"
+        broken.unlink()
+
+    def reconfigure(self):
+        """With a few short jobs in flight."""
+        self.version += self.chance.random() < 0.2
+        self.configure(self.version)
+        ids = [self.node.sh("echo x >>$INSTAR_JOB_ID.ran; sleep 0.3") for _ in range(self.chance.randrange(3))]
+        self.client.reconfigure()
+        self.generation, self.handoffs = self.generation + 1, self.handoffs + 1
+        for id in ids:
+            self.expect(id, "succeeded", 0)
+
+    def reconfigure_badly(self):
+        how = self.chance.choice(["config", "service"])
+        self.configure(self.version + 1, "nonsense" * (how == "config"))
+        broken = self.node.write("broken", "")
+        assert self.refusal(self.client.reconfigure) == "io.instar.RolledBack"
+        broken.unlink()
+        self.configure(self.version)
+        self.rollbacks += 1
+
+    def kill_daemon(self):
+        if self.done["kill_daemon"] % 8 == 7:  # The front gives up on what looks like a crash loop.
+            self.kill_front()
+        else:
+            self.node.kill_daemon()
+            self.generation += 1
+
+    def kill_front(self):
+        self.node.front.kill()
+        self.node.front.wait()
+        self.node.start()
+        self.generation += 1
+
+    def kill_keeper(self):
+        while self.live:  # Their status would be lost before Linux 6.15, and the model would have to guess.
+            self.cancel()
+        os.kill(keeper := self.client.status().keeper_pid, signal.SIGKILL)
+        until(lambda: self.client.status().keeper_pid not in (None, keeper))
+
+    def check(self):
+        jobs = self.client.list_jobs().jobs
+        assert {job.id: (job.pid, job.state) for job in jobs if not job.service} == {
+            id: known[:2] for id, known in self.live.items()
+        }
+        instances = [job for job in jobs if job.service]
+        assert [(self.node.dir / f"{job.id}.version").read_text() for job in instances] == [f"{self.version}\n"] * 2
+        assert all(alive(job.pid) for job in jobs) and self.client.status().generation == self.generation
+
+    def sample(self):
+        status, row = self.client.status(), {"handoffs": self.handoffs}
+        for name, pid in (("daemon", status.pid), ("keeper", status.keeper_pid), ("front", status.front_pid)):
+            words = Path(f"/proc/{pid}/status").read_text().split()
+            row[f"{name} fds"] = len(os.listdir(f"/proc/{pid}/fd")) - (2 * len(self.live) if name == "keeper" else 0)
+            row[f"{name} MiB"] = round(int(words[words.index("VmRSS:") + 1]) / 1024, 1)
+        row["store MiB"] = round(sum(path.stat().st_size for path in self.node.dir.glob("state/instar.db*")) / 2**20, 1)
+        self.samples.append(row)
+        print(row, flush=True)
+
+    def run(self, handoffs):
+        weights = {"reconfigure": 40, "submit": 14, "finish": 6, "cancel": 4, "suspend": 6, "resume": 6, "restart": 4}
+        weights |= {"reconfigure_badly": 4, "kill_daemon": 2, "kill_front": 0.3, "kill_keeper": 0.3}
+        while self.handoffs < handoffs:
+            (action,) = self.chance.choices(list(weights), list(weights.values()))
+            if action == "kill_keeper" and self.handoffs > handoffs / 4:
+                continue  # One keeper lives through the rest, or a leak in it would not show.
+            before = dict(self.live)
+            getattr(self, action)()
+            self.done[action] += (
+                action not in ("submit", "finish", "cancel", "suspend", "resume") or self.live != before
+            )
+            self.check()
+            if action == "reconfigure" and (self.handoffs == 1 or self.handoffs % max(handoffs // 4, 1) == 0):
+                self.sample()
+        assert self.node.metric("instar_handoffs_total", result="success") == self.handoffs
+        assert self.node.metric("instar_handoffs_total", result="rolled_back") == self.rollbacks
+        assert self.node.metric("instar_jobs_finished_total", state="succeeded") == self.finished["succeeded"]
+        first, last = self.samples[0], self.samples[-1]
+        assert all(last[key] <= first[key] + 8 for key in first if key not in ("handoffs", "store MiB"))
+
+
+def main(handoffs=2000, seed=1):
+    node, began = Node(), time.monotonic()
+    try:
+        (soak := Soak(node, int(seed))).run(int(handoffs))
+        print(f"seed {seed}: the model held for {time.monotonic() - began:.0f} s through {dict(soak.done)}")
+        (node.dir / "log").write_text("".join(line for line in node.log().splitlines(True) if "]: crashed:" in line))
+    finally:
+        node.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
