@@ -7,10 +7,13 @@ PYTEST := $(BIN)/pytest -n 3 --dist loadgroup --ignore tests/vm
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak test test-long test-vm vm-image lint format demo bench interface lock clean
+.PHONY: soak test test-fast test-long test-vm vm-image lint format demo bench interface lock clean
 
 test: $(READY)
 	$(PYTEST) -m 'not long'
+
+test-fast: $(READY)
+	$(BIN)/pytest -n 2 --dist loadgroup --quiet --ignore tests/vm -m 'not long and not daemon'
 
 test-long: $(READY)
 	$(PYTEST) -m long

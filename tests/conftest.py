@@ -19,14 +19,27 @@ if not IN_GUEST:  # It runs no property test, and compiling hypothesis is slow u
 os.umask(0o022)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by these marks.
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "daemons" in item.fixturenames:
+            item.add_marker(pytest.mark.daemon)
         if item.get_closest_marker("long"):  # A last resort: each wait in a test has a deadline of its own.
             item.add_marker(pytest.mark.timeout(1200))
 
 
+@pytest.hookimpl(tryfirst=True)  # Before the test's fixtures are set up.
+def pytest_runtest_setup(item):
+    Node.allowed = "daemons" in item.fixturenames
+
+
+@pytest.fixture(scope="session")
+def daemons():
+    """Whatever makes a `Node` must ask for this, which keeps its tests out of `make test-fast`."""
+
+
 @pytest.fixture
-def make_node():
+def make_node(daemons):
     nodes = []
     yield lambda *args, **options: nodes.append(Node(*args, **options)) or nodes[-1]
     for node in nodes:
@@ -45,7 +58,7 @@ def node(idle):
 
 
 @pytest.fixture(scope="module")
-def shared():
+def shared(daemons):
     """For tests that change nothing but their own jobs."""
     node = Node().start()
     yield node
@@ -53,7 +66,7 @@ def shared():
 
 
 @pytest.fixture(scope="module", params=["v2", "v1", "none"])
-def each_backend(request):
+def each_backend(request, daemons):
     if request.param not in USABLE:
         pytest.skip(f"no writable cgroup {request.param} here; `make test-vm` has it")
     node = Node(request.param).start()

@@ -37,7 +37,7 @@ def people(node, user_named):
 
 
 @pytest.fixture(scope="module")
-def box(user_named):
+def box(daemons, user_named):
     node = Node()
     node.configure(ACCESS)
     yield node.start(), *people(node, user_named)

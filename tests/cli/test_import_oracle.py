@@ -176,7 +176,7 @@ def running(config):
 
 
 @pytest.fixture(scope="module")
-def both():
+def both(daemons):
     with running(CONFIG + BEHAVIOURS) as both:
         yield both
 
@@ -225,7 +225,7 @@ def test_the_same_processes_get_the_same_stop_signal(both, name, expected):
     assert (both.ours / name).read_text() == (both.theirs / name).read_text() == expected
 
 
-def test_under_nodaemon_its_directory_and_umask_reach_no_program():
+def test_under_nodaemon_its_directory_and_umask_reach_no_program(daemons):
     with running(CONFIG.replace("minfds", "nodaemon=true\nsilent=true\nminfds")) as both:
         theirs, ours = both.described("plain")
         assert ours == theirs and ours["umask"] == 0o022

@@ -25,7 +25,7 @@ AWKWARD = ["a b", "it's", '"q"', "$HOME", "`id`", "%h %n %%", "two\nlines", "", 
 
 
 @pytest.fixture(scope="module")
-def eight():
+def eight(daemons):
     cluster = Cluster(8)
     yield cluster
     cluster.close()

@@ -25,7 +25,7 @@ def pids(node):
 
 
 @pytest.fixture(scope="module")
-def detached():
+def detached(daemons):
     node = Node()
     assert node.instard("--detach").returncode == 0
     yield node

@@ -158,7 +158,7 @@ def test_python_m_instard_is_instard_and_follows_a_current_link(make_node, tmp_p
     assert node.status().version == "2.0"
 
 
-def test_the_demo_runs_and_cleans_up(tmp_path):
+def test_the_demo_runs_and_cleans_up(daemons, tmp_path):
     env = {**ENV, "TMPDIR": str(tmp_path)}
     demo = subprocess.run([sys.executable, ROOT / "examples/demo.py"], env=env, capture_output=True, text=True)
     assert demo.returncode == 0 and "answered by 2 daemons" in demo.stdout and "did you mean" in demo.stderr

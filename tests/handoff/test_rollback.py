@@ -56,7 +56,7 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def veteran():
+def veteran(daemons):
     """One daemon for all cases, with a job that must outlive them."""
     node = Node().start()
     job = node.running()

@@ -22,7 +22,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
 @pytest.fixture(scope="module")
-def odd():
+def odd(daemons):
     """A daemon that was started with all that a job must not get from it."""
     node = Node()
     node.configure('[access]\nusers = ["*"]' if os.geteuid() == 0 else "")

@@ -68,7 +68,7 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def running_site():
+def running_site(daemons):
     site = Site(node := Node())
     node.start()
     yield site

@@ -160,7 +160,10 @@ class Terminal:
 
 
 class Node:
+    allowed = True  # conftest.py sets this for each test.
+
     def __init__(self, backend=USABLE[0], bin=BIN, subfolder=""):
+        assert self.allowed, "a test or fixture that makes a Node must ask for the `daemons` fixture"
         self.top = Path(tempfile.mkdtemp(prefix="instar-test-"))
         self.top.chmod(0o755)
         self.dir = self.top / subfolder
