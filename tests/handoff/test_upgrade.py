@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.harness import PATIENCE, ROOT, alive, free_port, hook, until
 from tests.support.installs import Environment, build_wheel, copy_source
+from tests.support.load import Load
+from tests.support.services import service
 
 pytestmark = pytest.mark.long
 
@@ -152,6 +154,61 @@ def test_an_earlier_commit_hands_over_to_this_tree_and_back(make_node, tmp_path,
         last = node.status().cursor
         assert [events.receive()["parameters"]["cursor"] for _ in range(last)] == list(range(1, last + 1))
     node.kill_daemon()  # The earlier front starts this tree's daemon.
+    node.assert_healthy()
+
+
+FAILS_WHEN_TOLD = """
+import trio
+def setup(context):
+    async def task():
+        while not (context.config_dir / "fail").exists():
+            await trio.sleep(0.01)
+        1 / 0
+    context.add_task(task)
+"""
+
+
+@once
+def test_handoffs_and_rollbacks_both_ways_go_unnoticed_under_load(make_node, tmp_path, old, new):
+    point(current := tmp_path / "current", old)
+    node, port = make_node("auto", bin=current / "bin"), free_port()  # The backend that can book CPUs and memory.
+    load = Load(node, port)
+    command = [sys.executable, "-IS", str(node.write("answer.py", ANSWER))]
+    config = load.config + service("web", command=command, listen=[f"127.0.0.1:{port}"])
+    node.configure(config)
+    earlier = node.start().status().version
+    node.client.start_services("web")
+    instance = node.client.get_job("web:0")
+
+    def serve_in_probation_and_roll_back(version):
+        before = node.status().version
+        node.configure(config + node.plugin("doomed", FAILS_WHEN_TOLD))
+        with load.work_across():
+            reconfigure = node.popen("reconfigure", "--probation", "10m")
+            until(lambda: reconfigure.poll() is not None or node.status().version == version, "the probation")
+            assert reconfigure.returncode is None, reconfigure.communicate()
+        with load.work_across():
+            load.await_a_round()
+            assert node.status().version == version
+            order = node.write("fail", "")
+            _, errors = reconfigure.communicate(timeout=PATIENCE)
+            assert reconfigure.returncode == 1 and "ZeroDivisionError" in errors, errors
+            assert node.status().version == before
+        order.unlink()
+        node.configure(config)
+
+    with load:
+        load.await_a_round()
+        for environment, version in ((new, NEW), (old, earlier)) * 2 + ((new, NEW),):
+            point(current, environment)
+            serve_in_probation_and_roll_back(version)
+            load.await_a_round()
+            with load.work_across():
+                node.client.reconfigure()
+                assert (node.status().version, node.status().keeper_version) == (version, version)
+            load.await_a_round()
+        load.finish_and_check(instance.id)
+    assert node.client.get_job("web:0").pid == instance.pid
     node.assert_healthy()
 
 
