@@ -1,4 +1,4 @@
-"""The two ways in which the daemon says no."""
+"""The two ways in which the daemon says no, and the words for a cause."""
 
 from typing import Any
 
@@ -16,3 +16,7 @@ class LoadError(Exception):
 
 def refusal(name: str, message: str, /, **details: Any) -> CallError:
     return CallError(f"{INTERFACE}.{name}", {**details, "message": message})
+
+
+def cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or repr(error)

@@ -64,11 +64,17 @@ def test_shutdown_kill_ends_all_work_and_removes_the_cgroups(node):
 def test_shutdown_kill_outlasts_a_queue_that_is_slow_to_cancel(idle):
     as_slow_as_a_huge_queue = """
         import time
-        from instard.jobs import lifecycle, supervisor
+        from instard.daemon import shutdown
+        from instard.jobs.changes import Jobs
+        from instard.model.events import AskStop
 
-        def setup(context, stop=lifecycle.Lifecycle.stop):
-            supervisor._BATCH = 1
-            lifecycle.Lifecycle.stop = lambda *words, **keys: time.sleep(0.2) or stop(*words, **keys)
+        def slowly(self, record, event, apply=Jobs.apply):
+            if isinstance(event, AskStop):
+                time.sleep(0.2)
+            apply(self, record, event)
+
+        def setup(context):
+            shutdown._BATCH, Jobs.apply = 1, slowly
     """
     idle.configure("[queue]\nmax_running = 1\n" + idle.plugin("slow", as_slow_as_a_huge_queue))
     job = idle.start().running()
@@ -83,7 +89,7 @@ def test_the_cgroups_are_removed_before_the_keeper_leaves(idle):
         pytest.skip("the none backend has no cgroup")
     source = """
         import sys
-        from instard.jobs.keeper_code import KeeperCode
+        from instard.runner.keeper_code import KeeperCode
 
         def setup(context):
             def audit(event, arguments):

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instard import linux
-from instard.jobs.logs import Log
 from instard.keeper.logs import HEADER, Writer
+from instard.logs.log import Log
 from tests.support.disks import REWIND, fill
 from tests.support.harness import ROOT, alive, kill_keeper, until
 from tests.support.logs import CAP, read

@@ -13,9 +13,9 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instard.jobs.logs import Entry, Log
 from instard.keeper.logs import Writer
-from instard.services import watchers
+from instard.logs.log import Entry, Log
+from instard.services import forwarder
 from tests.support.harness import until
 from tests.support.logs import CAP, read
 
@@ -115,10 +115,10 @@ def test_a_services_log_can_be_read_by_instance_and_by_job(idle):
 
 
 def test_a_line_for_the_journal_cannot_add_fields(tmp_path, monkeypatch):
-    monkeypatch.setattr(watchers, "JOURNAL", str(tmp_path / "journal"))
+    monkeypatch.setattr(forwarder, "JOURNAL", str(tmp_path / "journal"))
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal:
-        journal.bind(watchers.JOURNAL)
-        assert watchers._to_journal(journal, "web", Entry(0, 0, 0, 7, 0, 0, b"a\0b\nPRIORITY=0\n"), 0) == 4
+        journal.bind(forwarder.JOURNAL)
+        assert forwarder._to_journal(journal, "web", Entry(0, 0, 0, 7, 0, 0, b"a\0b\nPRIORITY=0\n"), 0) == 4
         assert journal.recv(999).endswith(b"MESSAGE\n" + struct.pack("<Q", 3) + b"a\0b\n")
 
 

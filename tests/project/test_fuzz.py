@@ -30,9 +30,9 @@ from instard.config.sources import Sources
 from instard.errors import LoadError
 from instard.frames import Frames
 from instard.handoff import link
-from instard.jobs import arrays
-from instard.jobs.limits import parse_cpus
+from instard.model import arrays
 from instard.rpc.connection import State
+from instard.runner.limits import parse_cpus
 
 many = settings(max_examples=300)
 scalars = st.one_of(

@@ -52,12 +52,12 @@ def test_a_broken_package_rolls_back_and_the_old_daemon_does_everything(make_nod
     environment.install(wheels[0])
     node = make_node(bin=environment.bin).start()
     job, package = node.running(), environment.site / "instard"
-    keeper = package / "keeper/tasks.py"
+    keeper = package / "keeper/children.py"
     keeper.write_text(keeper.read_text().replace("= Journal(", "= Jornal("))
     assert "self-check" in node.cli("reconfigure", status=1).stderr
-    (package / "jobs/table.py").write_text("def broken(:")
+    (package / "store/jobs.py").write_text("def broken(:")
     said = node.cli("reconfigure", status=1).stderr
-    assert 'jobs/table.py", line 1' in said and "SyntaxError" in said
+    assert 'store/jobs.py", line 1' in said and "SyntaxError" in said
     package.rename(tmp_path / "away")
     assert "No module named 'instard'" in node.cli("reconfigure", status=1).stderr
     assert node.metric("instar_handoffs_total", result="rolled_back") == 3

@@ -1,23 +1,15 @@
-"""The queue against a model: the real store, bookings and planner, with no process started."""
+"""The queue against a model: the real store, bookings and scheduler, with no process started."""
 
-import tempfile
+import contextlib
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from instar.messages import Job, Limits, Usage
-from instard.backend import Support
 from instard.config import model
-from instard.jobs import arrays
-from instard.jobs.bookings import Bookings, needs
-from instard.jobs.gpus import GpuPool
-from instard.jobs.queue import Queue
-from instard.jobs.record import Record, Spec
-from instard.jobs.table import JobTable
-from instard.plugin import Gpu
-from instard.store import Store
+from instard.model.amounts import needs
+from tests.support.simulation import Simulation
 
 NODE = {"millicpus": 4000, "memory": 8, "gpus": 3, "slots": 5}
 GPUS_PER_USER = 2
@@ -26,23 +18,26 @@ GPUS_PER_USER = 2
 class QueueMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.folder = tempfile.TemporaryDirectory()
-        self.db, self.owed, self.started, self.running = None, {}, [], {}
+        per_user = model.PerUser(running=NODE["slots"], gpus=GPUS_PER_USER)
+        config = model.Queue(max_running=NODE["slots"], cpus=4, memory=NODE["memory"], per_user=per_user)
+        self.node = Simulation(queue=config, gpus=NODE["gpus"])
+        self.owed, self.started, self.running = {}, [], {}
         self.restart()
 
     @rule()
     def restart(self):
-        if self.db:
-            self.db.release()
-        store = Store(self.folder.name)
-        self.db = store.database
-        assert self.db.try_acquire() is None
-        self.bookings = Bookings(self.db, store.tallies)
-        self.table = JobTable(self.db, self.bookings, store.events, store.tallies, store.notifier)
-        self.gpus = GpuPool({f"c 1:{n}": Gpu(f"gpu{n}", 1, n, n) for n in range(NODE["gpus"])}, enforce=False)
-        per_user = model.PerUser(running=NODE["slots"], gpus=GPUS_PER_USER)
-        config = model.Queue(max_running=NODE["slots"], cpus=4, memory=NODE["memory"], per_user=per_user)
-        self.queue = Queue(self.db, self.bookings, config, self.gpus, lambda: 1000)
+        self.node.restart()
+        start = self.node.scheduler.start
+
+        def watched(record):
+            owed = self.owed[record.job.parent or record.job.id]
+            self.check_overtaking(owed[0])
+            start(record)
+            owed[1] -= 1
+            self.started.append(record.job.id)
+            self.running[record.job.id] = record.job
+
+        self.node.scheduler.start = watched
 
     @rule(
         uid=st.integers(1, 3),
@@ -53,27 +48,10 @@ class QueueMachine(RuleBasedStateMachine):
         array=st.sampled_from([None, None, "0-3%2", "1,5"]),
     )
     def submit(self, uid, cpus, memory, gpus, priority, array):
-        with self.db.transaction():
-            id = str(self.table.next_number())
-            job = Job(id, "", "", uid, "queued", [], {}, 0, Limits(memory, cpus=cpus), Usage())
-            job.gpus, job.priority, job.array = gpus, priority, array and arrays.parse(array, 4)
-            self.table.insert(Record(job), Spec({}, 0))
+        id = self.node.submit(uid=uid, cpus=cpus, memory=memory, gpus=gpus, priority=priority, array=array)
+        job = self.node.record(id).job
         self.owed[id] = [job, job.array.tasks if array else 1]
-        self.schedule()
-
-    def schedule(self):
-        with self.db.transaction():
-            while starts := self.queue.plan(3).starts:
-                for id in map(str, starts):
-                    self.check_overtaking(self.owed[id][0])
-                    record = self.table.get(id)
-                    record = self.table.next_task(record) if record.job.array else record
-                    self.gpus.assign(record, self.bookings.booked_gpus(), Support())
-                    record.job.state = "running"
-                    self.table.save(record)
-                    self.owed[id][1] -= 1
-                    self.started.append(record.job.id)
-                    self.running[record.job.id] = record.job
+        self.node.settle()
 
     def used(self, resource, uid=None):
         return sum(needs(job)[resource] for job in self.running.values() if uid in (None, job.uid))
@@ -95,15 +73,12 @@ class QueueMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.running)
     @rule(pick=st.integers(0, 9))
     def finish(self, pick):
-        record = self.table.get(self.running.pop(sorted(self.running)[pick % len(self.running)]).id)
-        record.job.state, record.job.finished_at = "succeeded", 1.0
-        with self.db.transaction():
-            self.table.save(record)
-        self.schedule()
+        self.node.machine.end(self.running.pop(sorted(self.running)[pick % len(self.running)]).id, 0)
+        self.node.settle()
 
     @invariant()
     def nothing_is_overbooked(self):
-        assert self.bookings.booked() == {resource: self.used(resource) for resource in NODE}
+        assert self.node.store.bookings.booked() == {resource: self.used(resource) for resource in NODE}
         assert all(self.used(resource) <= most for resource, most in NODE.items())
         assert all(self.used("gpus", uid) <= GPUS_PER_USER for uid in (1, 2, 3))
         devices = [device for job in self.running.values() for device in job.gpu_devices]
@@ -114,15 +89,14 @@ class QueueMachine(RuleBasedStateMachine):
         if first := next(self.eligible(), None):
             fits = all(self.used(resource) + amount <= NODE[resource] for resource, amount in needs(first).items())
             assert not fits or self.used("gpus", first.uid) + first.gpus > GPUS_PER_USER
-            assert self.queue.explainer()(self.table.get(first.id))
+            assert self.node.queue.explainer()(self.node.record(first.id))
 
     def teardown(self):
-        with self.folder:
+        with contextlib.closing(self.node):
             while self.running:
                 self.finish(0)
-            self.db.release()
             assert len(set(self.started)) == len(self.started) and not any(left for _, left in self.owed.values())
-            assert all(self.table.get(id).job.state == "succeeded" for id in self.owed)
+            assert all(self.node.record(id).job.state == "succeeded" for id in self.owed)
 
 
 TestQueue = pytest.mark.long(QueueMachine.TestCase)

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from instar.errors import CallError
-from instard.plugins.gpus import discover
+from instard.gpus.drivers import discover
 from tests.support.harness import USABLE, until
 
 CARDS = {"card0": "/dev/full", "card1": "/dev/random"}

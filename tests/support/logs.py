@@ -3,8 +3,8 @@
 import msgspec
 
 from instar.messages import LogsRequest
-from instard.jobs.logs import Log
-from instard.jobs.reading import Reading, Source
+from instard.logs.log import Log
+from instard.logs.reading import Reading, Source
 
 CAP = 1 << 16
 

@@ -17,7 +17,7 @@ from instard.cgroups.capacity import Capacity, of_host, within
 from instard.cgroups.none import NoBackend
 from instard.config.model import Cgroup
 from instard.errors import LoadError
-from instard.store.database import Database
+from instard.store import Store
 
 _AUTOMATIC = ("v2", "v1")
 
@@ -63,10 +63,10 @@ def check_required(config: Cgroup, support: Support) -> None:
 
 
 class Trees:
-    def __init__(self, backends: Mapping[str, Backend], config: Cgroup, database: Database) -> None:
+    def __init__(self, backends: Mapping[str, Backend], config: Cgroup, store: Store) -> None:
         self.backends = backends
         self._config = config
-        self._db = database
+        self._store = store
         self.handles: dict[str, dict[str, int]] = {}
         self.current = Tree("none", {})
         self.support = Support()
@@ -112,15 +112,16 @@ class Trees:
     def record(self) -> None:
         known = self._known()
         if self.current.key not in known:
-            with self._db.transaction():
-                self._db.put("trees", {**known, self.current.key: self.current})
+            with self._store.transaction():
+                self._store.facts.put("trees", {**known, self.current.key: self.current})
 
     def _known(self) -> dict[str, Tree]:
-        return self._db.get("trees", dict[str, Tree], {})
+        return self._store.facts.get("trees", dict[str, Tree], {})
 
     def require_backends(self, keys: Iterable[str]) -> None:
-        for name in {key.rpartition(":")[0] for key in keys} - set(self.backends):
-            message = f"running jobs use the cgroup backend {name}, which this config drops; let them end first"
+        dropped = {key.rpartition(":")[0] for key in keys} - set(self.backends)
+        if dropped:
+            message = f"running jobs use the cgroup backend {min(dropped)}, which this config drops; let them end first"
             raise LoadError("cgroup", message)
 
     def _open(self, tree: Tree) -> dict[str, int]:
@@ -153,9 +154,10 @@ class Trees:
         kept_paths = {path for key in keep & set(known) for path in known[key].roots.values()}
         for key in (set(known) | set(self.handles)) - keep:
             self._close(key)
-            for path in set(known.pop(key).roots.values()) - kept_paths if key in known else ():
+            paths = set(known.pop(key).roots.values()) if key in known else set()
+            for path in paths - kept_paths:
                 with contextlib.suppress(OSError):
                     os.rmdir(path)
         if known != self._known():
-            with self._db.transaction():
-                self._db.put("trees", known)
+            with self._store.transaction():
+                self._store.facts.put("trees", known)

@@ -13,11 +13,11 @@ import msgspec
 
 from instar._rlimits import parse_rlimit
 from instar._units import format_duration, format_size, parse_duration, parse_signal, parse_size
+from instard.config.addresses import parse_address
 from instard.config.commands import require_words, resolve_command
 from instard.config.lines import KeyPath, dotted
 from instard.config.load import Document
 from instard.config.model import Config
-from instard.rpc.addresses import parse_address
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _TOML_WORDS = {

@@ -5,13 +5,19 @@ import select
 
 import trio
 
-from instard.daemon.boot import Boot
+from instard.daemon.boot import Boot, say_ok, stop_capturing
 
 
 class Front:
     def __init__(self, boot: Boot, watchdog: float) -> None:
         self._boot = boot
         self._watchdog = watchdog
+        self.pid = boot.front_pid
+        self.predecessor = boot.parent
+
+    def say_ok(self) -> None:
+        """To the predecessor."""
+        say_ok(self._boot.ok_fd, self._boot.stderr_fd)
 
     def serving(self) -> None:
         self._boot.tell_front("serving")
@@ -19,6 +25,7 @@ class Front:
     def promote(self) -> None:
         self._boot.tell_front("promote", parent=self._boot.parent)
         self.beat()
+        stop_capturing()
 
     def stopping(self, status: int) -> None:
         self._boot.tell_front("stopping", status=status)

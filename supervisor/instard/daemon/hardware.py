@@ -14,9 +14,11 @@ import trio
 
 from instard.cgroups.trees import Trees
 from instard.daemon.load import Loaded
-from instard.jobs.gpus import GpuPool
-from instard.plugins.stock import Stock
+from instard.gpus.pool import GpuPool
+from instard.gpus.stock import Stock
 from instard.rpc.calls import Call, Handler
+from instard.store import Store
+from instard.worker import Alarm, Worker
 
 log = logging.getLogger(__name__)
 
@@ -24,50 +26,60 @@ _FRESH_SECONDS = 1.0
 _BOOT_SECONDS, _CALM_SECONDS = 180.0, 10.0  # Drivers come during the boot, so after it we poll less often.
 
 
-class Hardware:
+class Hardware(Worker):
     def __init__(
-        self, loaded: Loaded, pool: GpuPool, trees: Trees, has_queue: Callable[[], bool], on_change: Callable[[], None]
+        self, loaded: Loaded, pool: GpuPool, trees: Trees, store: Store, on_change: Callable[[], None]
     ) -> None:
         self._loaded = loaded
         self._pool = pool
         self._trees = trees
-        self._has_queue = has_queue
+        self._queue = store.queue
         self._on_change = on_change
         self._fingerprint = loaded.gpu_fingerprint
         self._looked_at = -math.inf
-        self._called = trio.Event()
+        self._calm_at = math.inf
+        self.alarm = Alarm()
         pool.restock(loaded.stock)
 
     def look_before(self, handler: Handler) -> Handler:
         def handle(call: Call, request: Any) -> Any:
             if getattr(request, "gpus", None) or time.monotonic() > self._looked_at + _FRESH_SECONDS:
                 self._look()
-            self._called.set()
+            self._poll_later()
             return handler(call, request)
 
         return handle
 
-    async def run(self) -> None:
+    def resume(self, nursery: trio.Nursery) -> None:
         _log_awaited(self._pool.stock, Stock())
-        calm_at = time.monotonic() + _BOOT_SECONDS
-        while True:
-            await trio.sleep(_FRESH_SECONDS if time.monotonic() < calm_at else _CALM_SECONDS)
-            if self._is_awaited():
-                self._look()
-            else:
-                self._called = trio.Event()
-                await self._called.wait()
+        self._calm_at = time.monotonic() + _BOOT_SECONDS
+        self._poll_later()
 
-    def _is_awaited(self) -> bool:
+    def _poll_later(self) -> None:
+        now = time.monotonic()
+        self.alarm.set(now + (_FRESH_SECONDS if now < self._calm_at else _CALM_SECONDS))
+
+    def step(self) -> None:
+        self.alarm.clear()
         has_gpu_service = any(service.gpus for service in self._loaded.config.services.values())
-        return bool(self._pool.stock.awaited) or has_gpu_service or self._has_queue()
+        if self._pool.stock.awaited or has_gpu_service or not self._queue.is_empty():
+            self._look()
+            self._poll_later()
+
+    def on_failure(self, error: Exception) -> None:
+        log.error("cannot read the queue: %s; trying again", error)
+
+    def _changed(self) -> None:
+        self._queue.alarm.ring()
+        self._on_change()
 
     def _look(self) -> None:
         self._looked_at = time.monotonic()
         try:
             if self._trees.measure():
-                self._on_change()
-            if (fingerprint := self._loaded.take_fingerprint()) == self._fingerprint:
+                self._changed()
+            fingerprint = self._loaded.take_fingerprint()
+            if fingerprint == self._fingerprint:
                 return
             found = self._loaded.survey()
         except OSError as error:
@@ -78,7 +90,7 @@ class Hardware:
         if found.bookable.keys() != before.bookable.keys():
             log.info("GPUs to book: %s", " ".join(gpu.name for gpu in found.bookable.values()) or "none")
         self._pool.restock(found)
-        self._on_change()
+        self._changed()
 
 
 def _log_awaited(found: Stock, before: Stock) -> None:

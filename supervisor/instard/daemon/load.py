@@ -21,11 +21,11 @@ from instard.config.model import Config, Hook
 from instard.config.service_checks import complete
 from instard.config.sources import Sources
 from instard.errors import LoadError
+from instard.gpus.stock import Stock, fingerprint, survey
 from instard.metrics.registry import Registry
 from instard.plugin import Gpu
 from instard.plugins.context import Offer
 from instard.plugins.loader import load_plugins
-from instard.plugins.stock import Stock, fingerprint, survey
 from instard.rpc.access import check_access
 
 
@@ -70,11 +70,12 @@ class Loaded(Struct):
     def addresses(self) -> dict[str, str]:
         """The protocol of each listener."""
         wanted = {address: f"plugin {offer.name}" for offer in self.offers for address in offer.listeners}
-        if (address := self.config.metrics.listen) and wanted.setdefault(address, "http") != "http":
+        address = self.config.metrics.listen
+        if address and wanted.setdefault(address, "http") != "http":
             raise LoadError("listen", f"metrics.listen and {wanted[address]} both want {address}")
         for name, service in self.config.services.items():
-            for address in wanted.keys() & service.listen:
-                raise LoadError("listen", f"service {name} and instard itself both want {address}")
+            if shared := wanted.keys() & service.listen:
+                raise LoadError("listen", f"service {name} and instard itself both want {min(shared)}")
         return wanted
 
 
@@ -91,8 +92,8 @@ def load(sources: Sources, state_dir: str) -> Loaded:
         ("backend", [config.cgroup.backend], ["auto", *loaded.backends]),
         ("require", config.cgroup.require, [*CONTROLLERS, "cpuacct"]),
     ):
-        for unknown in set(values) - set(known):
-            raise document.error(("cgroup", key), f"there is no {unknown!r}; choose from {', '.join(known)}")
+        if unknown := set(values) - set(known):
+            raise document.error(("cgroup", key), f"there is no {min(unknown)!r}; choose from {', '.join(known)}")
     _find_devices(loaded, document)
     return loaded
 

@@ -11,27 +11,22 @@ import trio
 
 from instar.text import printable
 from instard import linux
+from instard.api.doctor import diagnose
 from instard.cgroups import systemd
 from instard.cgroups.trees import Tree, check_required, choose
 from instard.config.sources import Sources
 from instard.daemon.boot import Boot
-from instard.daemon.doctor import diagnose
 from instard.daemon.exit import crash, exit_now
 from instard.daemon.load import find_site, load
-from instard.daemon.parts import Parts
-from instard.daemon.reign import reign
-from instard.daemon.scope import keep_scope_fit
-from instard.daemon.start import start
+from instard.daemon.wiring import Daemon
 from instard.errors import LoadError
 from instard.front.signals import STOP
-from instard.handoff.incoming import Incoming, check_compatible
+from instard.gpus.pool import GpuPool
+from instard.handoff.incoming import check_compatible
 from instard.handoff.link import Failed, Link, Offer
-from instard.jobs.gpus import GpuPool
-from instard.jobs.keeper_code import KeeperCode
-from instard.jobs.limits import why_no_job_can_run
+from instard.runner.keeper_code import KeeperCode
 from instard.stderr import say
-from instard.store import Store
-from instard.store.database import DamagedStore, set_aside
+from instard.store import DamagedStore, Store, set_aside
 
 log = logging.getLogger(__name__)
 _AFTER_DAMAGE = "restore a backup, or start again without it: running jobs are found, the queue and history are lost"
@@ -82,7 +77,7 @@ async def _live(boot: Boot) -> NoReturn:
     try:
         async with trio.open_nursery() as nursery:
             try:
-                parts = await (_succeed(boot, link, nursery) if link else _begin(boot, nursery))
+                daemon = await (_succeed(boot, link, nursery) if link else _begin(boot, nursery))
             except LoadError as error:
                 if isinstance(error, DamagedStore) and not link:
                     log.error("cannot start: %s. It is now in %s; %s", error, set_aside(boot.state_dir), _AFTER_DAMAGE)
@@ -97,8 +92,7 @@ async def _live(boot: Boot) -> NoReturn:
             except Exception:
                 crash()
             try:
-                nursery.start_soon(keep_scope_fit, parts)
-                await reign(parts)
+                await daemon.serve()
             except Exception:
                 crash()
             exit_now(0)
@@ -106,58 +100,49 @@ async def _live(boot: Boot) -> NoReturn:
         crash()
 
 
-async def _begin(boot: Boot, nursery: trio.Nursery) -> Parts:
+async def _begin(boot: Boot, nursery: trio.Nursery) -> Daemon:
     store = Store(boot.state_dir)
-    with store.database.readable():
+    with store.readable():
         if boot.mode == "start":
-            store.database.check()
-        # After a crash, the file on disk may hold a half-made edit.
-        applied = (store.history.generation() if store.database.exists else 0) if boot.mode == "restart" else None
-        parts = await _assemble(boot, store.history.sources(applied) if applied else None, store, nursery)
-        await start(parts, applied)
-    parts.front.serving()
-    tree = parts.trees.current
-    where = f"{boot.run_dir}/instar.sock, with cgroup backend {tree.backend}"
-    log.info("generation %d serves on %s", store.history.generation(), where)
-    return parts
+            store.check()
+        # A restart loads the applied config, as the file on disk may hold a half-made edit.
+        applied = None
+        if boot.mode == "restart":
+            applied = store.history.generation() if store.exists else 0
+        daemon = await _assemble(boot, store.history.sources(applied) if applied else None, store, nursery)
+        await daemon.start(applied)
+    return daemon
 
 
-async def _succeed(boot: Boot, link: Link, nursery: trio.Nursery) -> Parts:
+async def _succeed(boot: Boot, link: Link, nursery: trio.Nursery) -> Daemon:
     offer, _ = await link.receive()
     assert isinstance(offer, Offer)
     check_compatible(offer, boot.front_protocol)
     store = Store(boot.state_dir)
-    with store.database.readable():
+    with store.readable():
         sources = None if offer.to is None else store.history.sources(offer.to)
-        parts = await _assemble(boot, sources, store, nursery)
-        if not offer.dry_run:
-            parts.ask_for_controllers()
-        _, support = parts.probe()
-        check_required(parts.config.cgroup, support)
-        jobs = parts.config.jobs
-        if problem := why_no_job_can_run(jobs, support) or parts.work.queue.why_defaults_never_fit(jobs):
-            raise LoadError("config", problem)
-        await Incoming(parts, link, offer).run()
-    return parts
+        daemon = await _assemble(boot, sources, store, nursery)
+        await daemon.succeed(link, offer)
+    return daemon
 
 
-async def _assemble(boot: Boot, sources: Sources | None, store: Store, nursery: trio.Nursery) -> Parts:
+async def _assemble(boot: Boot, sources: Sources | None, store: Store, nursery: trio.Nursery) -> Daemon:
     loaded = load(sources or Sources(boot.config, boot.config_required), boot.state_dir)
     logging.getLogger().setLevel(loaded.config.daemon.log_level.upper())
     systemd.allow_for([loaded.config.jobs.grace, *(service.grace for service in loaded.config.services.values())])
-    parts = Parts(boot, loaded, store, nursery)
+    daemon = Daemon(boot, loaded, store, nursery)
     gc.collect()
     linux.release_free_memory()
     gc.freeze()  # So that no collection walks all that we imported, least of all during a pause.
     gc.enable()
-    nursery.start_soon(parts.front.watch)
-    await nursery.start(_receive_signals, parts)
-    return parts
+    nursery.start_soon(daemon.front.watch)
+    await nursery.start(_receive_signals, daemon)
+    return daemon
 
 
-async def _receive_signals(parts: Parts, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+async def _receive_signals(daemon: Daemon, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
     with trio.open_signal_receiver(*STOP) as signals:
         task_status.started()
         async for _ in signals:
-            parts.front.beat()  # The front has just cut its patience short, in case we are stuck.
-            parts.stop.request()
+            daemon.front.beat()  # The front has just cut its patience short, in case we are stuck.
+            daemon.stop.request()

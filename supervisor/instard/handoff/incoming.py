@@ -5,7 +5,6 @@ import fcntl
 import logging
 import os
 import signal
-import sqlite3
 import time
 from typing import NoReturn
 
@@ -13,15 +12,14 @@ import trio
 
 from instar._units import format_duration
 from instard import keeper, linux
-from instard.daemon import boot as early
-from instard.daemon.parts import Parts
 from instard.errors import LoadError
-from instard.frames import MAX_FDS
 from instard.front import PROTOCOL as FRONT_PROTOCOL
 from instard.handoff import link as say
+from instard.handoff.cargo import Cargo
 from instard.handoff.link import Link
+from instard.handoff.needs import Front, Preflight, Probation, Writer
 from instard.handoff.phases import Phase, after, reached
-from instard.services.plan import why_it_cannot_run
+from instard.store import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +37,29 @@ def check_compatible(offer: say.Offer, front_protocol: int) -> None:
 
 
 class Incoming:
-    def __init__(self, parts: Parts, link: Link, offer: say.Offer) -> None:
-        self._parts = parts
-        self._link = link
-        self._offer = offer
-        self._probation = trio.CancelScope()
+    def __init__(self, cargo: Cargo, writer: Writer, front: Front, preflight: Preflight, probation: Probation) -> None:
+        self._cargo = cargo
+        self._writer = writer
+        self._front = front
+        self._preflight = preflight
+        self._probation = probation
+        self._on_probation = trio.CancelScope()
         self._failure: say.Failed | None = None
         self._pause: float | None = None
         self._has_all = False
-        self._follows_first_release = offer.keeper is not None and "rlimits" not in offer.keeper.abilities
 
-    async def run(self) -> None:
+    def interrupt(self) -> None:
+        """For a stop. It takes effect once we serve, so that the connections go back whole."""
+        self._fail("interrupted", "the daemon was told to stop")
+
+    def _fail(self, reason: str, message: str) -> None:
+        """After the verdict this changes nothing."""
+        self._failure = self._failure or say.Failed(reason, message, hands_back=True)
+        self._on_probation.cancel()
+
+    async def run(self, link: Link, offer: say.Offer) -> None:
         """Returns once this generation is applied. Raises LoadError only before it has served."""
+        self._link, self._offer = link, offer
         steps = {
             Phase.LOAD: self._load,
             Phase.TRANSFER: self._take_transfer,
@@ -65,111 +74,52 @@ class Incoming:
         reached("new load")
         while phase in steps:  # A step that raises ends this process, which is the way to EXIT.
             await steps[phase]()
-            phase = after("new", phase, ok=self._failure is None or phase is Phase.SWITCH)
+            can_hand_back = phase in (Phase.PROBATION, Phase.COMMIT)
+            phase = after("new", phase, ok=self._failure is None or not can_hand_back)
 
     async def _load(self) -> None:
-        parts, offer = self._parts, self._offer
-        parts.keeper.info = offer.keeper
-        parts.trees.require_backends(parts.work.bookings.trees_in_use())
-        if offer.keeper is None or offer.keeper.code != parts.keeper_code.digest:
-            await parts.keeper_code.self_check()
-        self._prepare_services()
-        parts.listeners.bind(offer.listeners)
-        if offer.dry_run:
-            parts.listeners.unbind()
-            parts.work.sockets.keep_only(())
+        loaded = await self._preflight.check(self._offer)
+        self._cargo.bind_the_rest(self._offer)
         # Growing the table of descriptors is slow, so it must not happen during the switch.
         with contextlib.suppress(OSError):
-            os.close(fcntl.fcntl(0, fcntl.F_DUPFD_CLOEXEC, offer.connections + 256))
-        parts.warm_up()
-        linux.die_with_parent(0)  # From here on, the end of the link tells us.
-        await self._link.send(say.Loaded(parts.changes(), parts.config.reconfigure.probation))
-        early.say_ok(parts.boot.ok_fd, parts.boot.stderr_fd)
-
-    def _prepare_services(self) -> None:
-        parts = self._parts
-        backend, support = parts.probe()
-        for name, settings in parts.plan.to_start().items():
-            problem = why_it_cannot_run(settings, support, parts.work.gpus)
-            if backend not in self._offer.backends:
-                problem = f"its cgroup backend {backend} is new; add that in one reconfigure first"
-            if settings.rlimits and self._follows_first_release:
-                problem = "the running release has no rlimits; upgrade in one reconfigure, and add them in the next"
-            sockets = {*self._offer.sockets, *parts.work.sockets.fds, *settings.listen}
-            if len(sockets) > MAX_FDS and self._follows_first_release:  # Its keeper could not hand them back.
-                problem = (
-                    f"the running release cannot hold over {MAX_FDS} sockets, old and new together; "
-                    "upgrade in one reconfigure, and change listen in the next"
-                )
-            try:
-                if problem:
-                    raise LoadError("service", problem)
-                parts.work.sockets.open(settings, self._offer.sockets)
-            except LoadError as error:
-                parts.work.sockets.keep_only(())
-                raise LoadError(error.reason, f"service {name}: {error}") from None
+            os.close(fcntl.fcntl(0, fcntl.F_DUPFD_CLOEXEC, self._offer.connections + 256))
+        self._writer.warm_up()
+        linux.die_with_parent(0)  # From here on, the end of the link tells us that the old daemon has died.
+        await self._link.send(loaded)
+        self._front.say_ok()
 
     async def _take_transfer(self) -> None:
-        parts = self._parts
-        while True:
-            match await self._link.receive():
-                case say.Listener(address, protocol), [fd]:
-                    parts.listeners.adopt(address, protocol, fd)
-                case say.Socket(address), [fd]:
-                    parts.work.sockets.adopt(address, fd)
-                case say.Handles(tree, names), fds:
-                    parts.trees.handles[tree] = dict(zip(names, fds, strict=True))
-                case say.Transferred(), _:
-                    break
-        if parts.keeper_code.running_pid():  # Otherwise there is no site until we have started one.
-            parts.trees.settle(parts.site())
+        while not isinstance(await self._take_next(), say.Transferred):
+            pass
+        self._preflight.settle()
         await self._link.send(say.Transferred())
 
     async def _switch(self) -> None:
-        parts, (switch, _) = self._parts, await self._link.receive()
+        switch = await self._take_next()
         assert isinstance(switch, say.Switch)
         self._terms = switch
-        parts.requests.holds_verdicts = True
-        parts.work.submission.hold_rlimits(self._follows_first_release)
-        parts.plugins.on_failure = lambda message: self._fail("plugin", message)
-        parts.stop.on_request = lambda: self._fail("interrupted", "the daemon was told to stop")
-        parts.registry.restore(switch.counters)
+        self._writer.on_plugin_failure(lambda message: self._fail("plugin", message))
         busiest, fds = await self._link.receive()
         assert isinstance(busiest, say.Connections)
-        await parts.duty.acquire()
+        await self._writer.acquire()
         reached("new locked")
-        parts.plugins.mark_start()
-        say.adopt(parts.server, busiest, fds)
+        self._cargo.take(busiest, fds)
         self._pause = time.monotonic() - switch.paused
-        parts.server.turn()
-        self._check_backends()
-        parts.work.services.deploy(parts.plan)
-        await parts.duty.resume()
-        if parts.stop.is_requested:
-            parts.stop.on_request()
-
-    def _check_backends(self) -> None:
-        parts = self._parts
-        if parts.probe()[0] not in self._offer.backends:  # After a rollback, nobody could manage such a job.
-            parts.work.queue.held = "its cgroup backend is on probation"
+        self._cargo.server.poll()
+        self._cargo.server.finish_ready()
         try:
-            parts.trees.require_backends(parts.work.bookings.trees_in_use())  # Again: jobs have started since the load.
+            self._probation.begin(self._offer)
         except LoadError as error:
             self._fail(error.reason, str(error))
-
-    def _fail(self, reason: str, message: str) -> None:
-        self._failure = self._failure or say.Failed(reason, message, hands_back=True)
-        self._probation.cancel()
+        await self._writer.resume()
 
     async def _serve_probation(self) -> None:
-        with self._probation:
+        with self._on_probation:
             await self._await_probe()
 
     async def _await_probe(self) -> None:
-        services = self._parts.work.services
-
         async def watch_services() -> None:
-            self._fail("service", await services.failure())
+            self._fail("service", await self._probation.failure())
 
         lost = None
         try:
@@ -177,9 +127,7 @@ class Incoming:
                 nursery.start_soon(watch_services)
                 while not isinstance(await self._take_next(), say.Probe):
                     pass
-                await self._parts.keeper.attached()
-                await trio.lowlevel.checkpoint()
-                await services.deployed()
+                await self._probation.passed()
                 nursery.cancel_scope.cancel()
         except* ConnectionError as errors:
             lost = errors.exceptions[0]
@@ -189,72 +137,51 @@ class Incoming:
 
     async def _take_next(self) -> say.Message:
         message, fds = await self._link.receive()
+        self._cargo.take(message, fds)
         if isinstance(message, say.Connections):
-            say.adopt(self._parts.server, message, fds)
             await trio.lowlevel.cancel_shielded_checkpoint()
         elif isinstance(message, say.Ping):
             self._has_all = True
-            await self._link.send(say.Pong(self._pause, self._parts.work.services.is_deploying()))
+            await self._link.send(say.Pong(self._pause, self._probation.is_deploying()))
         return message
 
     async def _commit(self) -> None:
-        """Never yields, nor does `_promote`, so nothing can fail after the last look."""
-        parts, switch = self._parts, self._terms
-        if failure := parts.work.services.failure_so_far():
+        """Neither this nor `_promote` yields, so nothing can fail after the last look."""
+        if failure := self._probation.failure_so_far():
             self._fail("service", failure)
             return
+        duration = time.monotonic() - self._terms.began
         try:
-            with parts.database.transaction():
-                attempt = parts.history.get(switch.attempt)
-                assert attempt
-                attempt.pause_seconds, attempt.duration_seconds = self._pause, time.monotonic() - switch.began
-                parts.work.services.commit()
-                if parts.work.queue.held:
-                    parts.work.services.wake()
-                parts.apply(attempt)
-        except sqlite3.Error as error:
+            self._verdict = self._probation.commit(self._terms.attempt, self._pause, duration)
+        except StoreError as error:
             self._fail("store", f"cannot record the verdict: {error}")
 
     async def _promote(self) -> None:
-        parts, attempt = self._parts, self._parts.history.get(self._terms.attempt)
-        assert attempt
-        parts.plugins.on_failure, parts.stop.on_request = lambda message: None, lambda: None
-        parts.front.promote()
-        parts.work.queue.held = None
-        parts.work.submission.hold_rlimits(False)
-        parts.work.supervisor.poke()
-        pause = format_duration(self._pause or 0)
-        log.info(
-            "generation %d is applied: %d changes, paused for %s",
-            attempt.generation,
-            len(attempt.changes),
-            pause,
-        )
+        self._front.promote()
+        generation, changes, pause = self._verdict.generation, self._verdict.changes, format_duration(self._pause or 0)
+        log.info("generation %d is applied: %d changes, paused for %s", generation, len(changes), pause)
 
     async def _hand_back(self) -> NoReturn:
-        parts, failure = self._parts, self._failure
-        assert failure
+        assert self._failure
         # The old daemon listens only once it has sent every connection, which its first ping tells.
         while not self._has_all:
             await self._take_next()
         with trio.move_on_after(_HAND_BACK_GRACE_SECONDS):
-            await parts.duty.stop_plugins()
-        parts.duty.suspend()
-        parts.listeners.unbind()
-        self._link.queue(failure)
-        self._link.queue(say.Switch(0, 0, 0, parts.registry.snapshot()))
-        await self._link.send_connections(parts.server, parts.server.busiest_first())
+            await self._writer.stop_plugins()
+        self._writer.suspend()
+        self._cargo.unbind()
+        self._link.queue(self._failure)
+        self._link.queue(say.Switch(0, 0, 0, self._cargo.registry.snapshot()))
+        await self._cargo.send_connections(self._link)
         await self._link.send(say.Transferred())
         while True:
-            await self._link.receive()  # Until it has read all that and kills us, or dies.
+            await self._link.receive()  # The old daemon reads all that and kills us, or it dies.
 
     async def _retire(self) -> None:
-        parts = self._parts
-        early.stop_capturing()
         with contextlib.suppress(ConnectionError), trio.move_on_after(_RETIRE_SECONDS):
             await self._link.send(say.Applied())
             while True:
                 await self._take_next()
-        if os.getppid() == parts.boot.parent:
-            linux.signal_unless_gone(parts.boot.parent, signal.SIGKILL)  # It is exiting, unless it is stuck.
+        if os.getppid() == self._front.predecessor:
+            linux.signal_unless_gone(self._front.predecessor, signal.SIGKILL)  # It is exiting, unless it is stuck.
         self._link.close()

@@ -7,21 +7,19 @@ and what is not understood is skipped. A release that cannot keep to that raises
 import os
 import socket
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 import trio
 
 from instar.messages import Change
 from instard.frames import Frames
-from instard.jobs.keeper_link import KeeperInfo
 from instard.metrics.registry import Snapshot
-from instard.rpc.connection import Connection, State
-from instard.rpc.server import Server
+from instard.rpc.connection import State
+from instard.runner.messages import KeeperInfo
 
 PROTOCOL = 1
 OLDEST = 1
-_BATCH = 16
 
 
 class _Message(msgspec.Struct, tag=True):
@@ -139,19 +137,6 @@ class Link:
         while not self._frames.flush():
             await trio.lowlevel.wait_writable(self._frames.sock)
 
-    async def send_connections(self, server: Server, connections: Iterable[Connection]) -> None:
-        """In small batches, so that the first are served while the rest are under way.
-
-        If this fails, those not yet sent are still the server's.
-        """
-        pending = list(connections)
-        for first in range(0, max(len(pending), 1), _BATCH):
-            batch = pending[first : first + _BATCH]
-            for connection in batch:
-                server.detach(connection)
-            await self.send(Connections([each.state for each in batch]), [each.fd for each in batch])
-            os.sched_yield()  # On a small machine, the receiver and its clients need this CPU.
-
     async def receive(self) -> tuple[Message, list[int]]:
         """Raises ConnectionError at the end."""
         while True:
@@ -170,8 +155,3 @@ class Link:
 
     def close(self) -> None:
         self._frames.close()
-
-
-def adopt(server: Server, message: Connections, fds: list[int]) -> None:
-    for state, fd in zip(message.states, fds, strict=True):
-        server.adopt(fd, state)

@@ -2,22 +2,24 @@
 
 import contextlib
 import logging
-import os
-import sqlite3
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import trio
+from msgspec import Struct
 
 from instar._units import format_duration
 from instar.messages import Attempt, Change, Reconfigured
-from instard.daemon.parts import Parts
 from instard.errors import refusal
 from instard.handoff import link as say
+from instard.handoff.cargo import Cargo
+from instard.handoff.needs import Writer
 from instard.handoff.phases import Phase, after, reached
-from instard.handoff.requests import ATTEMPT, Wish, rolled_back
+from instard.handoff.requests import ATTEMPT, Requests, Wish, rolled_back
 from instard.handoff.successor import Successor
+from instard.runner.messages import KeeperInfo
+from instard.store import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -34,50 +36,56 @@ class _Failure(Exception):
         self.reason, self.message = reason, message
 
 
+class Terms(Struct, frozen=True):
+    command: list[str]  # The one that started this daemon.
+    inherited_fds: list[int]
+    timeout: float
+    keeper: KeeperInfo | None
+
+
 class Outgoing:
-    def __init__(self, parts: Parts, wish: Wish) -> None:
-        self._parts = parts
+    def __init__(self, wish: Wish, terms: Terms, requests: Requests, cargo: Cargo, writer: Writer) -> None:
         self._wish = wish
-        self._timeout = parts.config.reconfigure.timeout
+        self._terms = terms
+        self._requests = requests
+        self._cargo = cargo
+        self._writer = writer
+        self._timeout = terms.timeout
         self._began = time.monotonic()
         self._attempt: Attempt | None = None
         self._changes: list[Change] = []
         self._probation = 0.0
         self._pause: float | None = None
         self._scope = trio.CancelScope()
-        self._is_probing = self._is_deploying = False
+        self._is_probing = self._is_deploying = self._is_interrupted = False
 
     def interrupt(self) -> None:
         """For a stop. Once the probe is out the verdict may be on its way, and gets a moment to arrive."""
+        self._is_interrupted = True
         self._scope.deadline = trio.current_time() + (_LAST_WORDS_SECONDS if self._is_probing else 0)
 
     async def run(self) -> bool:
         """Whether this generation has been replaced, and must exit."""
-        # The successor may be a release without rlimits, which asks whether any job has some only as it loads.
-        self._parts.work.submission.hold_rlimits(not self._wish.options.dry_run)
-        if await self._hand_over():
-            return True
-        self._parts.work.submission.hold_rlimits(False)
-        return False
-
-    async def _hand_over(self) -> bool:
-        parts, options = self._parts, self._wish.options
+        options, terms = self._wish.options, self._terms
         try:
-            self._attempt = None if options.dry_run else parts.requests.begin(self._wish)
-        except sqlite3.Error as error:
+            self._attempt = None if options.dry_run else self._requests.begin(self._wish)
+        except StoreError as error:
             log.error("cannot reconfigure: the store says: %s", error)
             self._wish.answer(refusal("Unavailable", f"nothing was changed, because the store says: {error}"))
             return False
         try:
-            self._successor = await Successor.start(parts.boot, parts.command)
+            self._successor = await Successor.start(terms.command, terms.inherited_fds)
         except OSError as error:
-            await self._roll_back(Phase.LOAD, _Failure("spawn", f"cannot run {parts.command[0]}: {error.strerror}"))
+            await self._roll_back(Phase.LOAD, _Failure("spawn", f"cannot run {terms.command[0]}: {error.strerror}"))
             return False
         steps = {Phase.LOAD: self._load, Phase.TRANSFER: self._transfer}
         steps |= {Phase.SWITCH: self._switch, Phase.PROBATION: self._stand_by}
         phase, failure = Phase.LOAD, None
         reached("old load")
-        while phase in steps and not (failure := await self._attempt_step(phase, steps[phase])):
+        while phase in steps:
+            failure = await self._attempt_step(phase, steps[phase])
+            if failure:
+                break
             if phase is Phase.LOAD and (options.dry_run or (options.if_changed and not self._changes)):
                 await self._end_successor()
                 self._successor.reap()
@@ -91,7 +99,7 @@ class Outgoing:
                 phase = after("old", phase, ok=await self._recover())
             if phase is Phase.SERVE:
                 self._successor.reap()
-                await parts.duty.resume()
+                await self._writer.resume()
                 await self._roll_back(failed_in, failure)
                 return False
         await self._retire(successor_lives=failure is None)
@@ -100,7 +108,7 @@ class Outgoing:
     async def _attempt_step(self, phase: Phase, step: Callable[[], Awaitable[None]]) -> _Failure | None:
         successor, failure = self._successor, None
         when = "while loading" if phase is Phase.LOAD else f"during {phase}"
-        if self._parts.stop.is_requested:
+        if self._is_interrupted:
             self.interrupt()
         self._scope, deadline = trio.CancelScope(), self._scope.deadline
         self._scope.deadline = deadline
@@ -109,7 +117,7 @@ class Outgoing:
 
                 async def watch() -> None:
                     await successor.ended()
-                    await trio.sleep(0.1)  # Its last words are in the link.
+                    await trio.sleep(0.1)  # The link may still hold its last words.
                     nursery.cancel_scope.cancel()
 
                 nursery.start_soon(watch)
@@ -146,19 +154,14 @@ class Outgoing:
         with contextlib.suppress(ConnectionError), trio.move_on_after(self._timeout, shield=True):
             while failed.hands_back:
                 message, fds = await self._successor.link.receive()
-                if isinstance(message, say.Switch):
-                    self._parts.registry.restore(message.counters)
-                elif isinstance(message, say.Connections):
-                    say.adopt(self._parts.server, message, fds)
-                elif isinstance(message, say.Transferred):
+                self._cargo.take(message, fds)
+                if isinstance(message, say.Transferred):
                     break
         raise _Failure(failed.reason, failed.message)
 
     async def _load(self) -> None:
-        parts, options, successor = self._parts, self._wish.options, self._successor
-        offer = say.Offer(say.PROTOCOL, say.OLDEST, list(parts.listeners.sockets), len(parts.server), parts.keeper.info)
-        offer.to, offer.dry_run, offer.backends = options.to, options.dry_run, list(parts.trees.backends)
-        offer.sockets = list(parts.work.sockets.fds)
+        options, successor, offer = self._wish.options, self._successor, self._cargo.offer()
+        offer.keeper, offer.to, offer.dry_run = self._terms.keeper, options.to, options.dry_run
         await successor.link.send(offer)
         loaded = await self._expect(say.Loaded, self._timeout, '"ok" (see reconfigure.timeout)')
         with trio.fail_after(self._timeout):
@@ -170,30 +173,25 @@ class Outgoing:
         self._probation = loaded.probation if options.probation_seconds is None else options.probation_seconds
 
     async def _transfer(self) -> None:
-        parts, link = self._parts, self._successor.link
-        for address, sock in parts.listeners.sockets.items():
-            link.queue(say.Listener(address, parts.listeners.protocols[address]), [os.dup(sock.fileno())])
-        for address, fd in parts.work.sockets.fds.items():
-            link.queue(say.Socket(address), [os.dup(fd)])
-        for tree, handles in parts.trees.handles.items():
-            link.queue(say.Handles(tree, list(handles)), [os.dup(fd) for fd in handles.values()])
+        link = self._successor.link
+        self._cargo.queue_handles(link)
         with trio.fail_after(self._timeout):
             await link.send(say.Transferred())
         await self._expect(say.Transferred, self._timeout, "acknowledgement")
-        await parts.duty.stop_plugins()
+        await self._writer.stop_plugins()
 
     async def _switch(self) -> None:
-        parts, link = self._parts, self._successor.link
+        cargo, link = self._cargo, self._successor.link
         assert self._attempt
-        id, counters = self._attempt.id, parts.registry.snapshot()
+        id, counters = self._attempt.id, cargo.registry.snapshot()
         paused = time.monotonic()
-        parts.duty.suspend()
+        self._writer.suspend()
         reached("old unlocked")
         link.queue(say.Switch(id, self._began, paused, counters))
         with trio.fail_after(min(self._timeout, _PONG_SECONDS)):
             # Our callers stay, to be told if the new daemon dies.
-            others = (each for each in parts.server.busiest_first() if each.state.progress.get(ATTEMPT) != id)
-            await link.send_connections(parts.server, others)
+            others = (each for each in cargo.server.busiest_first() if each.state.progress.get(ATTEMPT) != id)
+            await cargo.send_connections(link, others)
         await self._ping()
 
     async def _ping(self) -> None:
@@ -203,7 +201,8 @@ class Outgoing:
 
     async def _stand_by(self) -> None:
         end = trio.current_time() + self._probation
-        while (left := end - trio.current_time()) > 0 or self._is_deploying:
+        while trio.current_time() < end or self._is_deploying:
+            left = end - trio.current_time()
             left = left if left > 0 else _DEPLOY_PING_SECONDS
             with contextlib.suppress(trio.TooSlowError):
                 await self._expect(say.Applied, min(left, _PING_EVERY_SECONDS), "")  # Only a failure can come.
@@ -221,47 +220,44 @@ class Outgoing:
     async def _recover(self) -> bool:
         """Whether we are still the applied generation."""
         assert self._attempt
-        await self._parts.duty.acquire()
-        self._parts.server.wake_all()  # Calls that we never sent on may have missed what they wait for.
-        stored = self._parts.history.get(self._attempt.id)
+        await self._writer.acquire()
+        self._cargo.server.wake_all()  # Calls that we never sent on may have missed what they wait for.
+        stored = self._requests.history.get(self._attempt.id)
         return stored is None or stored.verdict != "applied"
 
     async def _retire(self, *, successor_lives: bool) -> None:
-        parts = self._parts
         if successor_lives:  # It answers our callers, once it has tidied up.
             with contextlib.suppress(OSError), trio.move_on_after(self._timeout):
-                await self._successor.link.send_connections(parts.server, parts.server.busiest_first())
+                await self._cargo.send_connections(self._successor.link)
         else:  # The front restarts it, from the config that it committed.
-            parts.requests.ask_again()
-            parts.server.finish_ready()
+            self._requests.ask_again()
+            self._cargo.server.finish_ready()
 
     def _conclude_unapplied(self) -> None:
-        parts = self._parts
-        self._wish.answer(Reconfigured(parts.history.generation(), self._changes, False))
+        self._wish.answer(Reconfigured(self._requests.history.generation(), self._changes, False))
         if self._attempt:
-            with contextlib.suppress(sqlite3.Error), parts.database.transaction():
-                parts.history.discard(self._attempt)
+            with contextlib.suppress(StoreError):
+                self._requests.discard(self._attempt)
 
     async def _roll_back(self, phase: Phase, failure: _Failure) -> None:
-        parts, attempt, message = self._parts, self._attempt, failure.message.strip()
-        error = rolled_back(parts.history.generation(), phase, failure.reason, message)
+        attempt, message = self._attempt, failure.message.strip()
+        error = rolled_back(self._requests.history.generation(), phase, failure.reason, message)
         if attempt is None:
             self._wish.answer(error)
             return
-        parts.requests.holds_verdicts = True
+        self._requests.withholds_verdicts = True
         log.error("rolled back in %s; generation %d stays: %s", phase, attempt.generation, message)
         attempt.changes, attempt.pause_seconds = self._changes, self._pause
         attempt.duration_seconds = time.monotonic() - self._began
         while True:
             try:
-                with parts.database.transaction():
-                    parts.history.roll_back(attempt, phase, failure.reason, message)
+                self._requests.roll_back(attempt, phase, failure.reason, message)
                 return
-            except sqlite3.Error as problem:
+            except StoreError as problem:
                 log.error("cannot record the rollback: %s; trying again", problem)
                 message_now = f"{message}\nthe store says: {problem}; changed services go back once it can be written"
                 self._wish.answer(rolled_back(attempt.generation, phase, failure.reason, message_now))
-                parts.requests.ask_again()
-            if parts.stop.is_requested:
+                self._requests.ask_again()
+            if self._is_interrupted:
                 return
             await trio.sleep(1)

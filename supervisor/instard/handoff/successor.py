@@ -11,28 +11,28 @@ import threading
 import trio
 
 from instard import linux
-from instard.daemon.boot import Boot
 from instard.handoff.link import Link
-from instard.jobs.outcome import signal_name
+from instard.model.outcome import signal_name
 
 _SHOWN_BYTES = 8 << 10
 _STACK_SECONDS = 2.0  # Spent in full only on one that is stopped, or whose stack is too deep to be shown whole.
 _LAST_FRAME = b" in _run_module_as_main\n"
-_HELD_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+_BLOCKED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 class Successor:
     """Its stderr is captured while it loads, because a broken package cannot report on itself."""
 
     @classmethod
-    async def start(cls, boot: Boot, command: list[str]) -> "Successor":
+    async def start(cls, command: list[str], inherited_fds: list[int]) -> "Successor":
         """From a thread, as waiting for the exec would be the longest pause of the handoff."""
         made: list[Successor | OSError] = []
         done, token = trio.Event(), trio.lowlevel.current_trio_token()
 
         def parent() -> None:
             try:
-                made.append(successor := cls(boot, command))
+                successor = cls(command, inherited_fds)
+                made.append(successor)
             except OSError as error:
                 made.append(error)
                 return
@@ -49,7 +49,7 @@ class Successor:
             raise made[0]
         return made[0]
 
-    def __init__(self, boot: Boot, command: list[str]) -> None:
+    def __init__(self, command: list[str], inherited_fds: list[int]) -> None:
         self._reaped = threading.Event()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._ok, ok = os.pipe2(os.O_CLOEXEC)
@@ -71,12 +71,12 @@ class Successor:
                 "parent": os.getpid(),
                 "rpc_fd": -1,
             }
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_SIGNALS)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
             theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             self._process = subprocess.Popen(
                 [*command[:-1], json.dumps(argument)],
                 stderr=self._output,
-                pass_fds=[*fds.values(), boot.front_fd, boot.hangup_fd],
+                pass_fds=[*fds.values(), *inherited_fds],
                 start_new_session=True,
             )
             self.pid = self._process.pid

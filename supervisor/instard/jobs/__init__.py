@@ -1,1 +1,1 @@
-"""Jobs: admitting them, driving them to their end, and the methods about them."""
+"""Loads a job's record, asks the model, saves the result, and has the effects performed after the commit."""

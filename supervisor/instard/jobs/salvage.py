@@ -1,84 +1,81 @@
-"""Finding live work again after the store was lost. The keeper holds a note on each job, which it never reads."""
+"""Finding live work again after the store was lost. The keeper has a note on each job, which it never reads."""
 
 import contextlib
 import logging
 import os
-import re
-from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 
 from instar.messages import Job, Limits, Usage
-from instard.jobs.lifecycle import Lifecycle
-from instard.jobs.record import Record, Spec
-from instard.jobs.table import JobTable
+from instard.jobs.changes import Jobs
+from instard.model import ids
+from instard.model.events import AskStop, Report
+from instard.model.job import Record, Run, Spec
 from instard.rpc.access import user_name
-from instard.store.database import Database
+from instard.store import Store
 
 log = logging.getLogger(__name__)
 _INSTANCE_GRACE_SECONDS = 10.0
 
 
-def number_of(task: str) -> int:
-    """0 for a task that only a later release knows."""
-    return int(match[1]) if (match := re.fullmatch(r"([0-9]+)[0-9_.]*(:hook-[0-9]+)?", task)) else 0
+def skip_logged(store: Store) -> None:
+    """A new or restored store must not give out an id whose log is still there."""
+    store.facts.put("salvage_above", store.facts.get("salvage_above", int, store.jobs.last_number()))
+    with contextlib.suppress(OSError):
+        logs = os.listdir(os.path.join(store.state_dir, "logs"))
+        store.jobs.skip_numbers(max(map(ids.number_of, logs), default=0))
 
 
-class Salvage:
-    def __init__(self, database: Database, table: JobTable, lifecycle: Lifecycle, state_dir: str) -> None:
-        self._logs = os.path.join(state_dir, "logs")
-        self._db = database
-        self._table = table
-        self._lifecycle = lifecycle
+def wanted(store: Store) -> list[str]:
+    """The keeper's children that are about to get a record."""
+    return store.facts.get("salvage", list[str], [])
 
-    def skip_logged(self) -> None:
-        """A new or restored store must not give out an id whose log is still there."""
-        self._db.put("salvage_above", self._db.get("salvage_above", int, self._table.last_number()))
-        with contextlib.suppress(OSError):
-            self._table.skip_numbers(max(map(number_of, os.listdir(self._logs)), default=0))
 
-    def is_pending(self) -> bool:
-        return bool(self.wanted()) or self._db.get("salvage_above", int, -1) >= 0
+def is_pending(store: Store) -> bool:
+    return bool(wanted(store)) or store.facts.get("salvage_above", int, -1) >= 0
 
-    def wanted(self) -> list[str]:
-        return self._db.get("salvage", list[str], [])
 
-    def notice(self, strangers: Iterable[str]) -> None:
-        """A task with an id that the store never gave out is from before it."""
-        strangers, last = set(strangers), self._db.get("salvage_above", int, self._table.last_number())
-        found = [id for id in strangers if number_of(id) > last or id in self.wanted()]
-        self._table.skip_numbers(max(map(number_of, found), default=0))
-        self._db.put("salvage", [id for id in found if ":" not in id])
-        self._db.write("DELETE FROM facts WHERE name = 'salvage_above'")
+def notice(store: Store, strangers: set[str]) -> set[str]:
+    """A child with an id that the store never gave out is from before it. Returns those that are to get a record."""
+    last, earlier = store.facts.get("salvage_above", int, store.jobs.last_number()), wanted(store)
+    found = [child for child in strangers if ids.number_of(child) > last or child in earlier]
+    runs = [child for child in found if not ids.is_hook(child)]
+    store.jobs.skip_numbers(max(map(ids.number_of, found), default=0))
+    store.facts.put("salvage", runs)
+    store.facts.delete("salvage_above")
+    return set(runs)
 
-    def recover(self, report: dict[str, Any]) -> bool:
-        id, wanted = report["id"], self.wanted()
-        if id in wanted:
-            self._db.put("salvage", [other for other in wanted if other != id])
-        if id not in wanted or "note" not in report:
-            return False
-        # Not its time limit, which an update or a suspension may have moved since.
-        name, uid, tree, gpu_keys, limits = msgspec.json.decode(report["note"])[:5]
-        job = Job(
-            id,
-            name,
-            user_name(uid),
-            uid,
-            "starting",
-            [name],
-            {},
-            report["at"],
-            msgspec.convert(limits, Limits),
-            Usage(),
-        )
-        job.labels, job.gpus = {"salvaged": "true"}, len(gpu_keys)
-        job.service, job.service_index = report.get("log"), report.get("index")
-        record = Record(job, boot=report["boot"], tree=tree, launched=True)
-        record.gpu_keys = gpu_keys if "exit" not in report else []
-        self._table.insert(record, Spec({}, 0))
-        self._lifecycle.on_report(record, report)
-        if job.service:  # Nothing tells which release it runs.
-            self._lifecycle.stop(record, "cancelled", "replaced, as the store was lost", _INSTANCE_GRACE_SECONDS)
-        log.warning("job %s (%s) is not in the store; found it through the keeper", id, name)
-        return True
+
+def recover(store: Store, jobs: Jobs, report: Report) -> bool:
+    """Returns whether the child has got a record."""
+    children = wanted(store)
+    if report.id not in children:
+        return False
+    store.facts.put("salvage", [child for child in children if child != report.id])
+    if report.note is None:
+        return False
+    # The time limit is not restored, because an update or a suspension may have moved it since.
+    name, uid, tree, gpu_keys, limits = msgspec.json.decode(report.note)[:5]
+    job = Job(
+        id=ids.job_of(report.id),
+        name=name,
+        user=user_name(uid),
+        uid=uid,
+        state="starting",
+        command=[name],
+        labels={"salvaged": "true"},
+        submitted_at=report.at,
+        limits=msgspec.convert(limits, Limits),
+        usage=Usage(),
+        gpus=len(gpu_keys),
+        service=None if report.index is None else report.log,
+        service_index=report.index,
+    )
+    run = Run(ids.run_number_of(report.id), report.boot, tree, [] if report.exit else gpu_keys, launched=True)
+    record = Record(job, run, bars_downgrade=run.number > 1)
+    jobs.add(record, Spec({}, 0))
+    jobs.apply(record, report)
+    if job.service:  # Nothing tells which release it runs.
+        jobs.apply(record, AskStop("cancelled", "replaced, as the store was lost", _INSTANCE_GRACE_SECONDS))
+    log.warning("job %s (%s) is not in the store; found it through the keeper", job.id, name)
+    return True

@@ -45,6 +45,6 @@ From the keeper:
 PROTOCOL = 1
 # What a launch may ask for that the first release's keeper would ignore. PROTOCOL cannot say so: a daemon
 # refuses a keeper with a higher one.
-ABILITIES = ("rlimits",)
+ABILITIES = ("rlimits", "runs")
 SOCKET_NAME = "keeper.sock"
 SHARED_MODULES = ("__init__", "frames", "linux", "stderr")

@@ -16,8 +16,8 @@ from typing import Any
 from instard import linux
 from instard.frames import Frames
 from instard.keeper import ABILITIES, PROTOCOL, SOCKET_NAME
+from instard.keeper.children import Children
 from instard.keeper.loop import Loop
-from instard.keeper.tasks import Children
 from instard.keeper.thaw import thaw
 from instard.stderr import SILENT_SIGNALS, reopen, say, say_ignored
 

@@ -64,10 +64,12 @@ class Outputs:
     def restore_gap(self, child: Child) -> None:
         """On a full disk, the log itself may not show the child's gap yet."""
         if "gap" in child:
-            self.writer(_log_of(child)).skip_to(child["gap"])
+            self.writer(log_of(child)).skip_to(child["gap"])
 
-    def end_of(self, id: str) -> int:
-        return self._writers[id].end if id in self._writers else 0
+    def end_of(self, child: Child) -> int:
+        """0 for an instance, which has no log of its own."""
+        writer = None if _is_instance(child) else self._writers.get(log_of(child))
+        return writer.end if writer else 0
 
     def adopt(self, child: Child, stream: str, fd: int) -> None:
         if stat.S_ISFIFO(os.fstat(fd).st_mode):
@@ -114,11 +116,11 @@ class Outputs:
 
     def forget(self, child: Child, *, delete: bool) -> None:
         self.close(child)
-        if (writer := self._writers.pop(_log_of(child), None)) and not delete:
+        if (writer := self._writers.pop(log_of(child), None)) and not delete:
             try:
                 writer.show_hole()
             except OSError:
-                if "log" in child:  # The service's other instances go on from its end.
+                if _is_instance(child):  # The service's other instances go on from its end.
                     self._writers[child["log"]] = writer
         self._watched.discard(child["id"])
         if delete:
@@ -137,7 +139,7 @@ class Outputs:
 
     def _on_readable(self, child: Child, stream: str) -> None:
         reader_offset = child.get("hold")
-        if reader_offset is None or self.writer(_log_of(child)).end - reader_offset < child["cap"] // 2:
+        if reader_offset is None or self.writer(log_of(child)).end - reader_offset < child["cap"] // 2:
             self._pump(child, stream)
             return
 
@@ -154,7 +156,7 @@ class Outputs:
 
     def _pump(self, child: Child, stream: str) -> int:
         """Returns how many bytes it took."""
-        name = _log_of(child)
+        name = log_of(child)
         if not (taken := self._splice(child, stream) or self._copy(child, stream)):
             return 0
         if name in self._watched:
@@ -176,7 +178,7 @@ class Outputs:
             return taken
 
         try:
-            self.writer(_log_of(child)).transfer(size, put, cap, _source(child, stream), child.get("hold"))
+            self.writer(log_of(child)).transfer(size, put, cap, _source(child, stream), child.get("hold"))
             self._failing = False
         except OSError as error:
             if error.errno in (errno.EINVAL, errno.ENOSYS, errno.EPERM):  # The file system or seccomp refuses splice.
@@ -197,7 +199,7 @@ class Outputs:
             self._close_stream(child["id"], stream)
             return 0
         try:
-            self.writer(_log_of(child)).append(data, cap, *_source(child, stream), child.get("hold"))
+            self.writer(log_of(child)).append(data, cap, *_source(child, stream), child.get("hold"))
             self._failing = False
         except OSError as error:
             self._drop(child, len(data), error)
@@ -205,18 +207,18 @@ class Outputs:
 
     def _drop(self, child: Child, size: int, error: OSError) -> None:
         if not self._failing:
-            cause = f"cannot write the log of {_log_of(child)}: {error.strerror}"
+            cause = f"cannot write the log of {log_of(child)}: {error.strerror}"
             say("keeper", "error", f"{cause}; dropping output until I can")
         self._failing = True
         child["dropped"] = child.get("dropped", 0) + size
         self.lose(child)
 
     def lose(self, child: Child) -> None:
-        writer = self.writer(_log_of(child))
+        writer = self.writer(log_of(child))
         writer.skip()
         if writer.has_unshown_hole and child.get("gap") != writer.end:
             child["gap"] = writer.end
-            self._send({"op": "output", "id": _log_of(child), "gap": writer.end})
+            self._send({"op": "output", "id": log_of(child), "gap": writer.end})
 
     def _close_stream(self, id: str, stream: str) -> None:
         fd = self._open[id].pop(stream)
@@ -230,9 +232,13 @@ class Outputs:
 
 
 def _source(child: Child, stream: str) -> tuple[int, int, int]:
-    number, index = (int(child["id"]), child["index"]) if child.get("log") else (0, 0)
+    number, index = (int(child["id"]), child["index"]) if _is_instance(child) else (0, 0)
     return number, index, STREAMS.index(stream)
 
 
-def _log_of(child: Child) -> str:
+def _is_instance(child: Child) -> bool:
+    return child.get("index") is not None
+
+
+def log_of(child: Child) -> str:
     return str(child.get("log") or child["id"])

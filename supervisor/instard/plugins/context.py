@@ -14,11 +14,11 @@ from msgspec import Struct
 from instar._idl import describe
 from instar.messages import Event
 from instard.backend import Backend
+from instard.config.addresses import parse_address
 from instard.config.commands import resolve_command
 from instard.config.model import Hook
 from instard.metrics.registry import DEFAULT_BUCKETS, Counter, Gauge, Histogram, Registry
 from instard.plugin import API_VERSION, Gpu
-from instard.rpc.addresses import parse_address
 
 T = TypeVar("T")
 StreamHandler = Callable[[trio.SocketStream], Awaitable[None]]

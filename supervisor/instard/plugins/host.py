@@ -6,7 +6,6 @@ import inspect
 import logging
 import os
 import socket
-import sqlite3
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -17,15 +16,13 @@ from instar.errors import CallError
 from instar.messages import Event
 from instard.errors import refusal
 from instard.metrics.registry import Registry
-from instard.notifier import Notifier
 from instard.plugin import Caller
 from instard.plugins.context import Offer, PluginMethod, StreamHandler
 from instard.plugins.loader import format_error
 from instard.rpc.calls import Call, Interface, Method, Wait
 from instard.rpc.listeners import Listeners
 from instard.rpc.varlink import ANSWER, encode_error, encode_reply
-from instard.store import events
-from instard.store.database import Database
+from instard.store import Store, StoreError, topics
 
 log = logging.getLogger(__name__)
 
@@ -37,19 +34,14 @@ _EVENT_BATCH = 64
 
 class PluginHost:
     def __init__(
-        self,
-        offers: list[Offer],
-        database: Database,
-        event_log: events.EventLog,
-        listeners: Listeners,
-        notifier: Notifier,
-        registry: Registry,
+        self, offers: list[Offer], store: Store, listeners: Listeners, registry: Registry, grace: float
     ) -> None:
+        self._grace = grace
         self._offers = offers
-        self._db = database
-        self._events = event_log
+        self._store = store
+        self._events = store.events
+        self._notifier = store.notifier
         self._listeners = listeners
-        self._notifier = notifier
         self._failures = registry.counter("instar_plugin_errors_total", "Exceptions from plugins.", ["plugin"])
         self._background = trio.CancelScope()
         self._calls: trio.Nursery | None = None  # Only while new work may begin.
@@ -77,9 +69,10 @@ class PluginHost:
 
     def forget_dropped(self) -> None:
         names = {offer.name for offer in self._offers if offer.callbacks}
-        if set(cursors := self._cursors()) - names:
-            with self._db.transaction():
-                self._db.put("plugin_cursors", {name: cursors[name] for name in names & set(cursors)})
+        cursors = self._cursors()
+        if set(cursors) - names:
+            with self._store.transaction():
+                self._store.facts.put("plugin_cursors", {name: cursors[name] for name in names & set(cursors)})
 
     async def run(self) -> None:
         """Returns after `stop`."""
@@ -107,8 +100,9 @@ class PluginHost:
         for address, handler in offer.listeners.items():
             background.start_soon(self._accept, offer, self._listeners.sockets[address], handler, calls)
 
-    async def stop(self, grace: float) -> bool:
-        """Cancel tasks now, and calls after `grace`. False if something ignores that."""
+    async def stop(self) -> bool:
+        """Cancel tasks now, and calls after the grace. Returns False if something ignores that."""
+        grace = self._grace
         self._calls = None
         self._background.cancel()
         for _ in range(2):
@@ -155,7 +149,7 @@ class PluginHost:
             delay = min(delay * 2, 60)
 
     def _cursors(self) -> dict[str, int]:
-        return self._db.get("plugin_cursors", dict[str, int], {})
+        return self._store.facts.get("plugin_cursors", dict[str, int], {})
 
     async def _deliver(self, offer: Offer) -> None:
         cursor = self._cursors().get(offer.name, self._start_cursor)
@@ -164,7 +158,7 @@ class PluginHost:
         while True:
             await trio.lowlevel.checkpoint()
             if not (rows := self._events.after(cursor, _EVENT_BATCH)):
-                await self._notifier.wait(events.TOPIC)
+                await self._notifier.wait(topics.EVENTS)
                 continue
             if rows[0][0] != cursor + 1:
                 log.error("plugin %s fell behind, and misses %d events", offer.name, rows[0][0] - cursor - 1)
@@ -180,15 +174,16 @@ class PluginHost:
         with self._granted_grace():  # A handoff then repeats no event; only a crash does.
             for callback in offer.callbacks:
                 with self._guard(offer, "event callback"):
-                    if inspect.isawaitable(result := callback(event)):
+                    result = callback(event)
+                    if inspect.isawaitable(result):
                         await result
             return
         await trio.lowlevel.checkpoint()  # The grace ran out, so this raises and the event is sent again.
 
     def _remember(self, offer: Offer, cursor: int) -> None:
-        if self._db.is_writer:
-            with contextlib.suppress(sqlite3.Error), self._db.transaction():
-                self._db.put("plugin_cursors", {**self._cursors(), offer.name: cursor})
+        if self._store.is_writer:
+            with contextlib.suppress(StoreError), self._store.transaction():
+                self._store.facts.put("plugin_cursors", {**self._cursors(), offer.name: cursor})
 
     async def _accept(self, offer: Offer, listener: socket.socket, handler: StreamHandler, calls: trio.Nursery) -> None:
         slots = trio.Semaphore(MAX_CONNECTIONS)

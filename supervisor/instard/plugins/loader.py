@@ -18,10 +18,10 @@ from instard.config.load import Document
 from instard.config.model import Config
 from instard.config.sources import Sources
 from instard.errors import LoadError
+from instard.gpus.stock import check_listed
 from instard.metrics.registry import Registry
 from instard.plugin import Context
 from instard.plugins.context import Offer, PluginContext
-from instard.plugins.stock import check_listed
 from instard.trust import require_trusted
 
 ENTRY_POINT_GROUP = "instar.plugins"

@@ -39,6 +39,9 @@ class Method(Struct):
     request: type[Struct]
     handler: Handler
     admins_only: bool = False
+    # Its steps then share the commit of the loop's turn, and are undone and taken again if that fails. So they may
+    # change nothing but the store and `call.progress`. Any other method sees only what is committed.
+    writes: bool = False
 
 
 class Interface(Struct):

@@ -1,4 +1,4 @@
-"""One task serves every connection, from an epoll set of its own."""
+"""Every connection, served from one epoll set. The daemon's loop gives it its turns."""
 
 import contextlib
 import errno
@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import trio
 
 from instard import linux
-from instard.metrics import http
 from instard.notifier import Notifier
 from instard.rpc.connection import Connection, State, WireProtocol
-from instard.rpc.listeners import Listeners
+from instard.rpc.listeners import RPC, Listeners
 
 log = logging.getLogger(__name__)
 
 _STEPS_PER_TURN = 8
 _ACCEPTS_PER_TURN = 32
+_MAX_SCRAPERS = 64
 _MAX_UNSENT = 1 << 18  # Beyond this, a client's calls wait until it reads.
 
 
@@ -51,30 +51,34 @@ class Server:
     def busiest_first(self) -> Iterator[Connection]:
         return reversed(self._connections.values())
 
-    async def run(self) -> None:
+    def accept_from_now_on(self) -> None:
         for address, sock in self._listeners.sockets.items():
             if self._listeners.protocols[address] in self._protocols and sock.fileno() not in self._accepting:
                 self._accepting[sock.fileno()] = address
                 self._epoll.register(sock, select.EPOLLIN)
-        while True:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            self.turn()
-            if self._is_starved:  # The listener stays readable, and we would spin.
-                self._is_starved = False
-                await trio.sleep(0.01)
-            elif self._ready:
-                await trio.lowlevel.checkpoint()
-            else:
-                with trio.CancelScope() as self._nap:
-                    await trio.lowlevel.wait_readable(self._epoll)
 
-    def turn(self) -> None:
+    async def nap(self, seconds: float) -> None:
+        """Returns once a connection needs a turn, on `end_nap`, or after that long."""
+        if self._is_starved:  # The listener stays readable, and we would spin.
+            self._is_starved = False
+            await trio.sleep(0.01)
+        elif self._ready or seconds <= 0:
+            await trio.lowlevel.checkpoint()
+        else:
+            with trio.move_on_after(seconds) as self._nap:
+                await trio.lowlevel.wait_readable(self._epoll)
+
+    def end_nap(self) -> None:
+        self._nap.cancel()
+
+    def poll(self) -> list[Connection]:
+        """Read and accept what has come. Returns the connections that can take a step."""
         for fd, events in self._epoll.poll(0, 64):
             if connection := self._connections.get(fd):
                 self._on_events(connection, events)
             elif fd in self._accepting:
                 self._accept(self._accepting[fd])
-        self.finish_ready()
+        return [connection for connection in self._ready if _can_step(connection)]
 
     def finish_ready(self) -> None:
         ready, self._ready = self._ready, {}
@@ -108,7 +112,7 @@ class Server:
                     if words := self._turn_away(state.uid, self._by_uid[state.uid], len(self)):
                         sock.send(words)
                         continue
-                elif len(self._scrapers) >= http.MAX_CONNECTIONS:
+                elif len(self._scrapers) >= _MAX_SCRAPERS:
                     self._close(next(iter(self._scrapers.values())))
                 self.adopt(sock.detach(), state, busy=True)
 
@@ -142,7 +146,13 @@ class Server:
                 self._notifier.unsubscribe(connection.topic, connection.wake)
                 connection.wake()
 
-    def drop_listeners(self, addresses: Iterable[str]) -> None:
+    def drop_unwanted_listeners(self) -> None:
+        self._drop_listeners(self._listeners.dropped())
+
+    def keep_only_rpc(self) -> None:
+        self._drop_listeners([address for address in self._listeners.sockets if address != RPC])
+
+    def _drop_listeners(self, addresses: Iterable[str]) -> None:
         for address in addresses:
             if self._accepting.pop(self._listeners.sockets[address].fileno(), None):
                 self._epoll.unregister(self._listeners.sockets[address])
@@ -163,8 +173,10 @@ class Server:
             for _ in range(_STEPS_PER_TURN):
                 if len(state.unsent) > _MAX_UNSENT:
                     break
-                if stuck := state.closing or connection.topic is not None or not protocol.advance(connection):
+                stuck = not _can_step(connection) or not protocol.advance(connection)
+                if stuck:
                     break
+            stuck = stuck and connection not in self._ready  # A write has put itself off to the next turn.
         except Exception:
             log.exception("dropping a connection on %s", state.listener)
             stuck = state.closing = True
@@ -209,3 +221,8 @@ class Server:
     def _close(self, connection: Connection) -> None:
         self.detach(connection)
         os.close(connection.fd)
+
+
+def _can_step(connection: Connection) -> bool:
+    state = connection.state
+    return not state.closing and connection.topic is None and len(state.unsent) <= _MAX_UNSENT

@@ -1,8 +1,8 @@
 """Varlink: JSON objects, each ended by NUL, answered in order."""
 
+import functools
 import logging
 import re
-import sqlite3
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ from instard.metrics.registry import Registry
 from instard.rpc.access import Gate
 from instard.rpc.calls import Call, Interface, Method, More, Wait
 from instard.rpc.connection import Connection
+from instard.store import Store, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,12 @@ class _Envelope(msgspec.Struct):
     oneway: bool | None = None
 
 
+class _Answer(msgspec.Struct):
+    frame: bytes
+    method: str  # This and `result` are the labels of the metric.
+    result: str
+
+
 class _DescriptionRequest(Request):
     interface: str
 
@@ -73,9 +80,11 @@ def encode_error(error: CallError) -> bytes:
 class Varlink:
     max_request_bytes = MAX_REQUEST_BYTES
 
-    def __init__(self, gate: Gate, registry: Registry) -> None:
+    def __init__(self, gate: Gate, store: Store, registry: Registry) -> None:
+        self._store = store
         self._gate = gate
         self._interfaces: dict[str, Interface] = {}
+        self._methods: dict[str, Method] = {}
         self._calls = registry.counter("instar_rpc_calls_total", "Finished calls.", ["method", "result"])
         self._refused = registry.counter("instar_rpc_connections_refused_total", "Connections turned away.")
         methods = {
@@ -86,6 +95,7 @@ class Varlink:
 
     def add(self, interface: Interface) -> None:
         self._interfaces[interface.name] = interface
+        self._methods |= {f"{interface.name}.{name}": method for name, method in interface.methods.items()}
 
     def turn_away(self, uid: int, own: int, everyones: int) -> bytes | None:
         try:
@@ -96,12 +106,57 @@ class Varlink:
         return None
 
     def advance(self, connection: Connection) -> bool:
+        envelope = self._open_call(connection)
+        if envelope is None:
+            return False
+        if self._writes(connection, envelope):
+            connection.wake()  # The next turn takes this step, inside its transaction.
+            return False
+        try:
+            outcome = self._step(connection, envelope)
+        except Exception as error:
+            outcome = self._refusal(envelope, error)
+        return self._deliver(connection, envelope, outcome)
+
+    def wants_to_write(self, connection: Connection) -> bool:
+        envelope = self._open_call(connection) if connection.state.protocol == "varlink" else None
+        return envelope is not None and self._writes(connection, envelope)
+
+    def write(self, connection: Connection) -> None:
+        """Take a step inside the turn's transaction. A refusal leaves nothing, and the reply follows the commit."""
+        envelope, store = connection.parsed, self._store
+        store.on_rollback(functools.partial(self._take_back, connection, _encode(connection.state.progress)))
+        try:
+            with store.transaction():
+                outcome = self._step(connection, envelope)
+        except StoreError:
+            raise
+        except Exception as error:
+            outcome = self._refusal(envelope, error)
+        if isinstance(outcome, Wait):  # What it waits for may happen later in this very turn.
+            self._deliver(connection, envelope, outcome)
+            store.notifier.subscribe(outcome.topic, connection.wake)
+        else:
+            store.after_commit(functools.partial(self._deliver, connection, envelope, outcome))
+
+    def _take_back(self, connection: Connection, progress: bytes) -> None:
+        self._store.notifier.unsubscribe(connection.topic, connection.wake)
+        connection.topic = None
+        connection.state.progress.clear()
+        connection.state.progress.update(msgspec.json.decode(progress))
+
+    def fail(self, connection: Connection, error: StoreError) -> None:
+        """For a step of `write` that cannot be committed."""
+        self._deliver(connection, connection.parsed, self._refusal(connection.parsed, error))
+
+    def _open_call(self, connection: Connection) -> _Envelope | None:
         state = connection.state
         if state.call is None:
-            if (end := state.unread.find(0, 0, MAX_REQUEST_BYTES + 1)) < 0:
+            end = state.unread.find(0, 0, MAX_REQUEST_BYTES + 1)
+            if end < 0:
                 if len(state.unread) > MAX_REQUEST_BYTES:
                     self._hang_up(connection, refusal("LimitExceeded", "a request is at most 2 MiB"))
-                return False
+                return None
             state.call = bytes(state.unread[:end])
             del state.unread[: end + 1]
         try:
@@ -109,35 +164,44 @@ class Varlink:
         except (ValueError, RecursionError) as error:
             problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
             self._hang_up(connection, refusal("InvalidRequest", f"this is not a Varlink call: {problem}"))
-            return False
+            return None
         connection.parsed = envelope
-        return self._step(connection, envelope)
+        return envelope
 
-    def _step(self, connection: Connection, envelope: _Envelope) -> bool:
-        state, label, result = connection.state, "unknown", "ok"
+    def _writes(self, connection: Connection, envelope: _Envelope) -> bool:
+        method = self._methods.get(envelope.method)
+        return method is not None and method.writes and ANSWER not in connection.state.progress
+
+    def _step(self, connection: Connection, envelope: _Envelope) -> _Answer | Wait | More:
+        if ANSWER in connection.state.progress:
+            frame, method, result = connection.state.progress[ANSWER]
+            return _Answer(frame.encode(), method, result)
+        outcome = self._invoke(self._find(envelope.method), envelope, connection)
+        if isinstance(outcome, Wait):
+            return outcome
+        if isinstance(outcome, More):
+            return More([_encode({"continues": True, "parameters": reply}) for reply in outcome.replies])
+        return _Answer(encode_reply(outcome), envelope.method, "ok")
+
+    def _refusal(self, envelope: _Envelope, error: Exception) -> _Answer:
+        method = envelope.method if envelope.method in self._methods else "unknown"
+        return _Answer(encode_error(as_call_error(error, envelope.method)), method, "error")
+
+    def _deliver(self, connection: Connection, envelope: _Envelope, outcome: _Answer | Wait | More) -> bool:
+        """Returns whether the connection can take another step."""
+        state = connection.state
         adapt = _escape_bytes if _common(envelope).get(ESCAPE_BYTES) is True else bytes
-        try:
-            if ANSWER in state.progress:
-                frame, label, result = state.progress[ANSWER]
-                frame = frame.encode()
-            else:
-                method = self._find(envelope.method)
-                label = envelope.method
-                outcome = self._invoke(method, envelope, connection)
-                if isinstance(outcome, Wait):
-                    connection.topic, connection.outlives_peer = outcome.topic, outcome.outlives_peer
-                    return False
-                if isinstance(outcome, More):
-                    for reply in outcome.replies:
-                        state.unsent += adapt(_encode({"continues": True, "parameters": reply})) + b"\0"
-                    connection.outlives_peer = False
-                    return not connection.gone
-                frame = encode_reply(outcome)
-        except Exception as error:
-            frame, result = encode_error(as_call_error(error, envelope.method)), "error"
+        if isinstance(outcome, Wait):
+            connection.topic, connection.outlives_peer = outcome.topic, outcome.outlives_peer
+            return False
+        if isinstance(outcome, More):
+            for frame in outcome.replies:
+                state.unsent += adapt(frame) + b"\0"
+            connection.outlives_peer = False
+            return not connection.gone
         if not envelope.oneway:
-            state.unsent += adapt(frame) + b"\0"
-        self._calls.inc(label, result)
+            state.unsent += adapt(outcome.frame) + b"\0"
+        self._calls.inc(outcome.method, outcome.result)
         state.call, state.progress, connection.parsed = None, {}, None
         return True
 
@@ -201,7 +265,7 @@ def _escape_bytes(frame: bytes) -> bytes:
 def as_call_error(error: BaseException, method: str) -> CallError:
     if isinstance(error, CallError):
         return error
-    if isinstance(error, sqlite3.Error):
+    if isinstance(error, StoreError):
         log.error("%s failed: the store says: %s", method, error)
         return refusal("Unavailable", f"nothing was changed, because the store says: {error}")
     log.error("%s failed", method, exc_info=error)

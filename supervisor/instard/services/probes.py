@@ -3,30 +3,28 @@
 import errno
 import functools
 import time
-from typing import Any
 
 import h11
 import trio
 
 from instar._places import ShortAddress
 from instar._units import format_duration
-from instar.messages import Limits
 from instard import linux
 from instard.backend import Leader
 from instard.cgroups.none import kill_session
-from instard.cgroups.trees import Trees
 from instard.config.services import Probe
-from instard.jobs import keeper_link
-from instard.jobs.inheritance import for_keeper
-from instard.jobs.keeper_link import KeeperLink
-from instard.jobs.launcher import cause, native
-from instard.jobs.logs import Log
-from instard.jobs.outcome import wire_safe
-from instard.jobs.record import Record
-from instard.jobs.supervisor import PROBE_MARK
+from instard.errors import cause
+from instard.logs.log import Log
+from instard.model import ids
+from instard.model.events import Report
+from instard.model.job import Record
+from instard.model.service import Target
 from instard.notifier import Notifier
-from instard.services.spawner import environment, pin
-from instard.services.state import Target
+from instard.runner import keeper_link
+from instard.runner.keeper import Keeper
+from instard.runner.launches import Launches
+from instard.runner.messages import KeeperState, Listener, Notice
+from instard.services.spawner import pin, spec_of
 
 _AWAY = "the keeper was away"
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
@@ -37,13 +35,14 @@ class Inconclusive(Exception):
     """It could not be run, through no fault of the instance's."""
 
 
-class Probes:
-    def __init__(self, keeper: KeeperLink, trees: Trees, notifier: Notifier, state_dir: str) -> None:
+class Probes(Listener):
+    def __init__(self, keeper: Keeper, launches: Launches, notifier: Notifier, state_dir: str) -> None:
         self._keeper = keeper
-        self._trees = trees
+        self._launches = launches
         self._notifier = notifier
         self._state_dir = state_dir
-        self._reports: dict[str, dict[str, Any]] = {}
+        self._reports: dict[str, Report | None] = {}  # The latest on each probe that we wait for.
+        self._unstarted: set[str] = set()  # The disk had no room for these.
 
     async def run(self, probe: Probe, record: Record, target: Target, seconds: float) -> str | None:
         """Raises Inconclusive."""
@@ -58,10 +57,10 @@ class Probes:
         return problem
 
     async def _command(self, command: list[str], record: Record, target: Target, seconds: float) -> str | None:
-        """A task of the keeper's, in a cgroup inside the instance's."""
-        job, task = record.job, f"{record.job.id}{PROBE_MARK}{time.monotonic_ns()}"
+        """It is a child of the keeper's, in a cgroup inside the instance's."""
+        job, child = record.job, ids.probe_id(record.job.id, time.monotonic_ns())
         try:
-            group = self._trees.group(record.tree or "", f"job-{job.id}/probe", None)
+            group = self._launches.probe_group(record)
             with trio.move_on_after(seconds) as sweeping:
                 while not group.is_empty():
                     group.kill()
@@ -69,86 +68,87 @@ class Probes:
             if sweeping.cancelled_caught:  # The last probe still hangs.
                 return _no_answer(seconds)
             await self._keeper.attached()
-            self._keeper.send(_launch(task, command, record, target), group.create(Limits()))
+            spec = spec_of(job.service or "", job.service_index or 0, target)
+            self._launches.probe(child, record, command, target.cwd, spec)
         except OSError as error:
             raise Inconclusive(f"its cgroup fails: {cause(error)}") from None
-        self._reports[task] = {}
+        self._reports[child] = None
         try:
-            report = await self._outcome(task, seconds)
-            if report is None:
-                return _no_answer(seconds)
-            status, said = report["exit"]["status"], report.get("failure", {}).get("message")
-            if status is None:  # The keeper could not fork it, or was not its parent.
-                raise Inconclusive(said or _AWAY)
-            if status == 0:
-                return None
-            said = said or Log(self._state_dir, task).last_words(200, bool)
-            return "its probe failed" + (f"\n{wire_safe(said)}" if said else "")
+            return self._judge(await self._last_report(child, seconds), seconds)
         finally:
-            self._dismiss(self._reports.pop(task))
+            self._unstarted.discard(child)
+            if report := self._reports.pop(child):
+                self._dismiss(report)
 
-    async def _outcome(self, task: str, seconds: float) -> dict[str, Any] | None:
-        """Its last report, or None if it runs for too long. Time that the keeper takes to answer does not count."""
+    def _judge(self, report: Report, seconds: float) -> str | None:
+        if report.exit is None:
+            return _no_answer(seconds)
+        said = report.failure.message if report.failure else None
+        if report.exit.status is None:  # The keeper could not fork it, or was not its parent.
+            raise Inconclusive(said or _AWAY)
+        if report.exit.status == 0:
+            return None
+        said = said or Log(self._state_dir, report.id).last_words(200, bool)
+        return f"its probe failed\n{said}" if said else "its probe failed"
+
+    async def _last_report(self, child: str, seconds: float) -> Report:
+        """It has no exit if the probe runs for too long. Time that the keeper takes to answer does not count."""
         link = self._keeper.links_lost
-        report = await self._next_report(task, link, ask=True)
+        report = await self._next_report(child, link, ask=True)
         with trio.move_on_after(seconds):
-            while "exit" not in report:
-                report = await self._next_report(task, link, ask=False)
-        while "exit" not in (report := self._reports[task]):
-            stat = linux.process_stat(report["pid"])
+            while report.exit is None:
+                report = await self._next_report(child, link, ask=False)
+        report = self._reports[child] or report
+        while report.exit is None:
+            stat = linux.process_stat(report.pid or 0)
             still_runs = stat and linux.is_live(stat)
-            if "exit" not in await self._next_report(task, link, ask=True) and still_runs:
-                return None
+            report = await self._next_report(child, link, ask=True)
+            if still_runs:
+                break
         return report
 
-    async def _next_report(self, task: str, link: int, *, ask: bool) -> dict[str, Any]:
-        before = self._reports[task]
+    async def _next_report(self, child: str, link: int, *, ask: bool) -> Report:
+        before = self._reports[child]
         if ask:
-            self._keeper.send({"op": "report", "id": task})
-        wake = functools.partial(self._notifier.notify, task)
-        while (report := self._reports[task]) is before and "exit" not in report:
+            self._keeper.ask_report(child)
+        wake = functools.partial(self._notifier.notify, child)
+        while True:
+            report = self._reports[child]
+            if report and (report is not before or report.exit):
+                return report
+            if child in self._unstarted:
+                raise Inconclusive("the disk is full")
             if self._keeper.links_lost != link:
                 raise Inconclusive(_AWAY)
             self._notifier.subscribe(keeper_link.CHANGED, wake)
             try:
-                await self._notifier.wait(task)
+                await self._notifier.wait(child)
             finally:
                 self._notifier.unsubscribe(keeper_link.CHANGED, wake)
-        if report.get("op") == "no_room":
-            raise Inconclusive("the disk is full")
-        return report
 
-    def on_report(self, report: dict[str, Any]) -> None:
-        if report["id"] in self._reports:
-            self._reports[report["id"]] = report
-            self._notifier.notify(report["id"])
-        else:  # It is late, or another generation's.
-            self._dismiss(report)
+    def on_attached(self, state: KeeperState) -> None:
+        for child in filter(ids.is_probe, state.running):
+            self._keeper.ask_report(child)
+        self.on_reports(state.ended)
 
-    def _dismiss(self, report: dict[str, Any]) -> None:
-        if report.get("pid") and report.get("ticks") is not None:
-            kill_session(Leader(report["pid"], report["ticks"], report.get("exit", {}).get("ticks")))
-        if "exit" in report:
-            self._keeper.send({"op": "forget", "id": report["id"], "logs": True})
+    def on_reports(self, reports: list[Report]) -> None:
+        for report in reports:
+            if report.id in self._reports:
+                self._reports[report.id] = report
+                self._notifier.notify(report.id)
+            elif ids.is_probe(report.id):  # It is late, or another generation's.
+                self._dismiss(report)
 
+    def on_notice(self, notice: Notice) -> None:
+        if notice.op == "no_room" and notice.id in self._reports:
+            self._unstarted.add(notice.id)
+            self._notifier.notify(notice.id)
 
-def _launch(task: str, command: list[str], record: Record, target: Target) -> dict[str, Any]:
-    job = record.job
-    env = environment(job.service or "", job.service_index or 0, target)
-    env |= {**record.gpu_env, "INSTAR_PID": str(job.pid), "INSTAR_JOB_ID": job.id}
-    return {
-        "op": "launch",
-        "id": task,
-        "argv": list(map(native, command)),
-        "cwd": target.cwd and native(target.cwd),
-        "uid": job.uid,
-        "umask": target.settings.umask,
-        "nice": target.settings.nice,
-        "env": {name: native(value) for name, value in env.items()},
-        "chosen_rlimits": for_keeper(job.rlimits),
-        "output": None,
-        "error": None,
-    }
+    def _dismiss(self, report: Report) -> None:
+        if report.pid and report.ticks is not None:
+            kill_session(Leader(report.pid, report.ticks, report.exit.ticks if report.exit else None))
+        if report.exit:
+            self._keeper.forget(report.id)
 
 
 def _no_answer(seconds: float) -> str:
@@ -163,7 +163,7 @@ async def _ask(probe: Probe, record: Record, target: Target, seconds: float) -> 
                 await (await _connect(probe.tcp)).aclose()
                 return None
             address, host, path = probe.endpoint(target.settings.listen)
-            async with await _connect(address or record.probe or "") as stream:
+            async with await _connect(address or record.run.probe or "") as stream:
                 return await _get(stream, host, path)
         except (OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
             root = error.__cause__
@@ -199,8 +199,7 @@ async def _get(stream: trio.SocketStream, host: str, path: str) -> str | None:
             status = event.status_code
         elif isinstance(event, h11.EndOfMessage | h11.ConnectionClosed):
             break
-    return (
-        None
-        if status and status < 400
-        else f"GET {path.partition('?')[0]} gave " + (f"status {status}" if status else "no answer")
-    )
+    if status and status < 400:
+        return None
+    answer = f"status {status}" if status else "no answer"
+    return f"GET {path.partition('?')[0]} gave {answer}"

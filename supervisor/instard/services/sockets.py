@@ -4,12 +4,13 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from instard.config.services import Service as Settings
 from instard.errors import LoadError
-from instard.jobs.keeper_link import KeeperLink
 from instard.rpc.addresses import listen
+from instard.runner.keeper import Keeper
+from instard.runner.messages import KeeperState, Listener
 
 # No interface has the address, or the socket's folder is not there. At boot, either may be about to change.
 _ABSENT = (errno.EADDRNOTAVAIL, errno.ENODEV, errno.ENOENT)
@@ -19,23 +20,23 @@ class AbsentAddress(LoadError):
     pass
 
 
-class Sockets:
-    def __init__(self, keeper: KeeperLink) -> None:
+class Sockets(Listener):
+    def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
-        self.fds: dict[str, int] = {}  # Never wrapped or made non-blocking: the instances share that flag.
+        self.fds: dict[str, int] = {}  # We never make one non-blocking, as the instances share that flag.
 
     def adopt(self, address: str, fd: int) -> None:
         if self.fds.setdefault(address, fd) != fd:
             os.close(fd)
 
-    def on_attach(self, theirs: Mapping[str, int]) -> None:
-        for address, fd in theirs.items():
+    def on_attached(self, state: KeeperState) -> None:
+        for address, fd in state.sockets.items():
             self.adopt(address, fd)
         for address in self.fds:
             self._share(address)
 
     def _share(self, address: str) -> None:
-        self._keeper.send({"op": "socket", "address": address}, [os.dup(self.fds[address])])
+        self._keeper.keep_socket(address, self.fds[address])
 
     def open(self, settings: Settings, inherited: Iterable[str] = ()) -> None:
         for address in sorted(set(settings.listen) - {*self.fds, *inherited}):
@@ -54,14 +55,15 @@ class Sockets:
     def set_mode(self, settings: Settings) -> None:
         for address in (each for each in settings.listen if each.startswith("/") and each in self.fds):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-                stack.callback(os.close, fd := os.open(address, os.O_PATH | os.O_NOFOLLOW))
+                fd = os.open(address, os.O_PATH | os.O_NOFOLLOW)
+                stack.callback(os.close, fd)
                 if stat.S_ISSOCK(os.fstat(fd).st_mode) and stat.S_IMODE(os.fstat(fd).st_mode) != settings.socket_mode:
                     os.chmod(f"/proc/self/fd/{fd}", settings.socket_mode)
 
     def keep_only(self, addresses: Iterable[str]) -> None:
         for address in set(self.fds) - set(addresses):
             os.close(self.fds.pop(address))
-            self._keeper.send({"op": "socket", "address": address})
+            self._keeper.close_socket(address)
             with contextlib.suppress(OSError):
                 if address.startswith("/") and stat.S_ISSOCK(os.lstat(address).st_mode):
                     os.unlink(address)

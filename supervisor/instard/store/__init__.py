@@ -1,18 +1,33 @@
-"""The SQLite store. It is the daemon's only state, so a successor has nothing to catch up on."""
+"""The SQLite store, and all SQL. It is the daemon's only state, so a successor has nothing to catch up on."""
 
 from instard.notifier import Notifier
-from instard.store.database import Database
+from instard.store.bookings import Bookings
+from instard.store.database import DamagedStore, Database, StoreError, StoreUnwritable, set_aside
 from instard.store.events import EventLog
+from instard.store.facts import Facts
 from instard.store.history import History
+from instard.store.jobs import JobTable
 from instard.store.keys import RetryKeys
+from instard.store.ledger import Ledger
+from instard.store.queue import QueueTable
+from instard.store.services import ServiceTable
 from instard.store.tallies import Tallies
 
+__all__ = ["DamagedStore", "Store", "StoreError", "StoreUnwritable", "set_aside"]
 
-class Store:
+
+class Store(Database):
+    """The transactions of `Database`, and a class for each group of tables."""
+
     def __init__(self, state_dir: str) -> None:
-        self.notifier = Notifier()
-        self.database = Database(state_dir)
-        self.tallies = Tallies(self.database)
-        self.keys = RetryKeys(self.database)
-        self.events = EventLog(self.database, self.notifier)
-        self.history = History(self.database, self.events, self.tallies, self.keys)
+        super().__init__(state_dir, Notifier())
+        self.facts = Facts(self)
+        self.tallies = Tallies(self)
+        self.keys = RetryKeys(self)
+        self.events = EventLog(self)
+        self.history = History(self, self.facts, self.events, self.tallies, self.keys)
+        self.ledger = Ledger(self)
+        self.queue = QueueTable(self)
+        self.bookings = Bookings(self, self.tallies, self.facts)
+        self.jobs = JobTable(self, self.tallies)
+        self.services = ServiceTable(self)

@@ -1,28 +1,37 @@
-"""The connection, the writer's lock and transactions."""
+"""The connection, the writer's lock and transactions. Only this package calls the methods that take SQL."""
 
 import contextlib
+import functools
 import logging
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import msgspec
 
 from instard import linux
 from instard.errors import LoadError
+from instard.notifier import Notifier
 from instard.store.schema import READER, SCHEMA, VERSION
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _MADE = "store.made"  # SQLite takes an empty file for a new store. This one says that it was not.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
+StoreError = sqlite3.Error
+StoreUnwritable = sqlite3.OperationalError
+
+
 class DamagedStore(LoadError):
     pass
+
+
+class EffectFailed(Exception):
+    """A bug of ours. It is no `StoreError`, because the transaction was committed and must not be tried again."""
 
 
 def set_aside(state_dir: str) -> str:
@@ -34,18 +43,25 @@ def set_aside(state_dir: str) -> str:
 
 
 class Database:
-    def __init__(self, state_dir: str) -> None:
+    def __init__(self, state_dir: str, notifier: Notifier) -> None:
+        self.state_dir = state_dir
+        self.notifier = notifier
         self.path = os.path.join(state_dir, "instar.db")
         self._lock_path = os.path.join(state_dir, "writer.lock")
         self._lock: int | None = None
         self._effects: list[Callable[[], object]] = []
+        self._undos: list[Callable[[], object]] = []
+        self._depth = 0
+        self._has_written = False
         self._made_path = os.path.join(state_dir, _MADE)
         self._notice_loss()
         with self.readable():
             self._sqlite = sqlite3.connect(self.path, isolation_level=None, timeout=5)
             self._sqlite.execute("PRAGMA synchronous = NORMAL")
+            self._sqlite.execute("PRAGMA temp_store = MEMORY")  # Or a savepoint would need room in /tmp.
             self._version: int = self.value("PRAGMA user_version")
-            if self._version and self.get("oldest_reader", int, 1) > READER:
+            oldest_reader = self._version and self.value("SELECT value FROM facts WHERE name = 'oldest_reader'")
+            if oldest_reader and msgspec.json.decode(oldest_reader, type=int) > READER:
                 raise LoadError("version", f"{self.path} was written by a much newer instar; upgrade to that")
 
     def _notice_loss(self) -> None:
@@ -103,40 +119,81 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """Joins the one that is open. Nothing inside may await."""
-        if self._sqlite.in_transaction:
-            yield
-            return
-        if not self.is_writer:
-            raise RuntimeError("this generation does not hold the writer's lock")
-        self._sqlite.execute("BEGIN IMMEDIATE")
+        """All or nothing. Inside another it is a savepoint, and the outermost commits. Nothing inside may await.
+
+        SQLite is told only at the first write, so a transaction that just reads costs nothing.
+        """
+        has_savepoint = self._has_written
+        if has_savepoint:
+            self.write("SAVEPOINT inner")
+        effects, undos = len(self._effects), len(self._undos)
+        self._depth += 1
         try:
             yield
-            self._sqlite.execute("COMMIT")
+            if has_savepoint:
+                self.write("RELEASE inner")
+            elif self._depth == 1 and self._has_written:
+                self.write("COMMIT")
+                self._has_written = False
         except BaseException:
-            self._effects.clear()
-            self._sqlite.rollback()
+            del self._effects[effects:]
+            self._roll_back(has_savepoint, undos)
             raise
+        finally:
+            self._depth -= 1
+        if not self._depth:
+            self._undos.clear()
+            self._perform_effects()
+
+    def _roll_back(self, has_savepoint: bool, undos: int) -> None:
+        try:
+            if not has_savepoint:
+                self._has_written = False
+                self._sqlite.rollback()
+            elif self._sqlite.in_transaction:
+                self._sqlite.execute("ROLLBACK TO inner")
+                self._sqlite.execute("RELEASE inner")
+        finally:
+            while len(self._undos) > undos:
+                self._undos.pop()()
+
+    def _perform_effects(self) -> None:
         effects, self._effects = self._effects, []
         failure = None
         for effect in effects:
             try:
                 effect()
-            except Exception as error:  # The others are committed too, and owed their turn.
+            except Exception as error:  # The others are committed too, and must still happen.
                 failure = failure or error
         if failure:
-            raise failure
+            raise EffectFailed from failure
 
     def after_commit(self, effect: Callable[[], object]) -> None:
         """Act on the world only once the reason is recorded."""
-        if self._sqlite.in_transaction:
+        if self._depth:
             self._effects.append(effect)
         else:
             effect()
 
+    def on_rollback(self, undo: Callable[[], object]) -> None:
+        """For what had to be done, outside the store, before the commit."""
+        assert self._depth
+        self._undos.append(undo)
+
+    def announce(self, topic: Hashable) -> None:
+        """Wake whoever waits for `topic`, after the commit."""
+        self.after_commit(functools.partial(self.notifier.notify, topic))
+
     def write(self, sql: str, *parameters: object) -> sqlite3.Cursor:
-        if not self._sqlite.in_transaction:
+        if not self._depth:
             raise RuntimeError("a write needs a transaction")
+        if not self._has_written:
+            if not self.is_writer:
+                raise RuntimeError("this generation does not hold the writer's lock")
+            self._sqlite.execute("BEGIN IMMEDIATE")
+            self._has_written = True
+        elif not self._sqlite.in_transaction:  # On a full disk SQLite may undo all of it, not just one statement.
+            raise StoreUnwritable("an earlier error has ended the transaction")
         return self._sqlite.execute(sql, parameters)
 
     def rows(self, sql: str, *parameters: object) -> list[Any]:
@@ -151,10 +208,3 @@ class Database:
     def value(self, sql: str, *parameters: object) -> Any:
         rows = self.rows(sql, *parameters)
         return rows[0][0] if rows else None
-
-    def get(self, name: str, kind: type[T], default: T) -> T:
-        stored = self.value("SELECT value FROM facts WHERE name = ?", name)
-        return default if stored is None else msgspec.json.decode(stored, type=kind)
-
-    def put(self, name: str, value: object) -> None:
-        self.write("REPLACE INTO facts VALUES (?, ?)", name, msgspec.json.encode(value))

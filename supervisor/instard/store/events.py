@@ -5,18 +5,16 @@ import time
 import msgspec
 
 from instar.messages import Attempt, Event, Job
-from instard.notifier import Notifier
+from instard.store import topics
 from instard.store.database import Database
 
-TOPIC = "events"
 KEPT = 100_000
 _PRUNE_EVERY = 256
 
 
 class EventLog:
-    def __init__(self, database: Database, notifier: Notifier) -> None:
+    def __init__(self, database: Database) -> None:
         self._db = database
-        self._notifier = notifier
 
     def append(self, subject: Job | Attempt) -> None:
         cursor = self.latest() + 1
@@ -24,13 +22,12 @@ class EventLog:
             uid, event = subject.uid, Event(cursor, "job", time.time(), job=subject)
         else:
             uid, event = None, Event(cursor, "reconfigure", time.time(), reconfigure=subject)
-        self._db.write("INSERT INTO events VALUES (?, ?, ?)", cursor, uid, msgspec.json.encode(event))
+        self._db.write(
+            "INSERT INTO events (cursor, uid, body) VALUES (?, ?, ?)", cursor, uid, msgspec.json.encode(event)
+        )
         if cursor % _PRUNE_EVERY == 0:
             self._db.write("DELETE FROM events WHERE cursor <= ?", cursor - KEPT)
-        self._db.after_commit(self._announce)
-
-    def _announce(self) -> None:
-        self._notifier.notify(TOPIC)
+        self._db.announce(topics.EVENTS)
 
     def latest(self) -> int:
         return self._db.value("SELECT max(cursor) FROM events") or 0
@@ -41,4 +38,5 @@ class EventLog:
 
     def after(self, cursor: int, limit: int) -> list[tuple[int, int | None, bytes]]:
         """Cursor, owner (None for admins only) and JSON."""
-        return self._db.rows("SELECT * FROM events WHERE cursor > ? ORDER BY cursor LIMIT ?", cursor, limit)
+        sql = "SELECT cursor, uid, body FROM events WHERE cursor > ? ORDER BY cursor LIMIT ?"
+        return self._db.rows(sql, cursor, limit)

@@ -10,6 +10,7 @@ from instard.config.sources import Sources
 from instard.metrics.registry import bucket_of
 from instard.store.database import Database
 from instard.store.events import EventLog
+from instard.store.facts import Facts
 from instard.store.keys import RetryKeys
 from instard.store.tallies import Tallies
 
@@ -20,8 +21,9 @@ KEPT = 1000
 
 
 class History:
-    def __init__(self, database: Database, events: EventLog, tallies: Tallies, keys: RetryKeys) -> None:
+    def __init__(self, database: Database, facts: Facts, events: EventLog, tallies: Tallies, keys: RetryKeys) -> None:
         self._db = database
+        self._facts = facts
         self._events = events
         self._tallies = tallies
         self._keys = keys
@@ -62,33 +64,27 @@ class History:
         """For a run that found nothing to change."""
         self._db.write("DELETE FROM attempts WHERE id = ?", attempt.id)
         self._keys.forget(key_result(attempt.id))
-        self._db.put("last_reload", (True, time.time()))
+        self._facts.put("last_reload", (True, time.time()))
 
     def apply(self, attempt: Attempt, changes: list[Change], settings: Settings, sources: Sources) -> None:
         attempt.verdict, attempt.generation, attempt.changes = "applied", self.generation() + 1, changes
-        encode = msgspec.json.encode
-        self._db.write(
-            "INSERT INTO generations VALUES (?, ?, ?)", attempt.generation, encode(settings), encode(sources)
-        )
+        sql = "INSERT INTO generations (number, settings, sources) VALUES (?, ?, ?)"
+        self._db.write(sql, attempt.generation, msgspec.json.encode(settings), msgspec.json.encode(sources))
         self._db.write("DELETE FROM generations WHERE number <= ?", attempt.generation - KEPT)
         if attempt.trigger != "restart":  # That says nothing about the config on disk.
-            self._db.put("last_reload", (True, time.time()))
+            self._facts.put("last_reload", (True, time.time()))
         self._conclude(attempt, "success")
 
     def roll_back(self, attempt: Attempt, phase: str, reason: str, message: str) -> None:
-        attempt.verdict, attempt.phase, attempt.reason, attempt.message = (
-            "rolled_back",
-            phase,
-            reason,
-            message,
-        )
-        self._db.put("last_reload", (False, self.last_reload()[1]))
+        attempt.verdict = "rolled_back"
+        attempt.phase, attempt.reason, attempt.message = phase, reason, message
+        self._facts.put("last_reload", (False, self.last_reload()[1]))
         self._tallies.add("handoff_failures", f"{phase} {reason}")
         self._conclude(attempt, "rolled_back")
 
     def last_reload(self) -> tuple[bool, float]:
         """Whether the last load succeeded, and when one last did."""
-        return self._db.get("last_reload", tuple[bool, float], (False, 0.0))
+        return self._facts.get("last_reload", tuple[bool, float], (False, 0.0))
 
     def _conclude(self, attempt: Attempt, result: str) -> None:
         self._save(attempt)
@@ -106,8 +102,9 @@ class History:
                 self._tallies.add(name, "sum", seconds)
 
     def _save(self, attempt: Attempt) -> None:
-        pending = attempt.verdict == "pending"
-        self._db.write("REPLACE INTO attempts VALUES (?, ?, ?)", attempt.id, pending, msgspec.json.encode(attempt))
+        sql = """INSERT INTO attempts (id, pending, body) VALUES (?, ?, ?)
+                 ON CONFLICT (id) DO UPDATE SET pending = excluded.pending, body = excluded.body"""
+        self._db.write(sql, attempt.id, attempt.verdict == "pending", msgspec.json.encode(attempt))
 
 
 def key_result(attempt_id: int) -> str:

@@ -1,18 +1,23 @@
 """Retry keys: what a user's earlier call with the same key led to."""
 
+import functools
 import hashlib
 
 import msgspec
+from msgspec import Struct
 
 from instard.errors import refusal
 from instard.store.database import Database
+
+# The first release counts these also where they have their defaults.
+_ALWAYS_COUNTED = ("umask", "nice", "hold_seconds")
 
 
 class RetryKeys:
     def __init__(self, database: Database) -> None:
         self._db = database
 
-    def find(self, uid: int, method: str, key: str | None, request: object) -> str | None:
+    def find(self, uid: int, method: str, key: str | None, request: Struct) -> str | None:
         """Raises KeyConflict if that call asked for something else."""
         if key is None:
             return None
@@ -28,16 +33,31 @@ class RetryKeys:
             raise refusal("KeyConflict", message, id=result)
         return str(result)
 
-    def record(self, uid: int, method: str, key: str | None, request: object, result: str) -> None:
+    def record(self, uid: int, method: str, key: str | None, request: Struct, result: str) -> None:
         if key is not None:
-            self._db.write("REPLACE INTO retry_keys VALUES (?, ?, ?, ?, ?)", uid, method, key, _digest(request), result)
+            sql = "REPLACE INTO retry_keys (uid, method, key, digest, result) VALUES (?, ?, ?, ?, ?)"
+            self._db.write(sql, uid, method, key, _digest(request), result)
 
     def forget(self, result: str) -> None:
         self._db.write("DELETE FROM retry_keys WHERE result = ?", result)
 
 
-def _digest(request: object) -> bytes:
-    # Without empty fields, so that a release that adds one still knows the calls made before it.
-    fields = {name: value for name, value in msgspec.to_builtins(request).items() if value not in (None, [], {})}
-    fields = {name: value for name, value in fields.items() if value is not False}
+def _digest(request: Struct) -> bytes:
+    """The same in every release: a field that a later one adds counts only where the caller has set it."""
+    fields = {}
+    for name, value in _given(request).items():
+        if value is not False and value not in (None, [], {}):
+            fields[name] = value
     return hashlib.sha256(msgspec.json.encode(fields, order="sorted")).digest()[:16]
+
+
+def _given(request: Struct) -> dict[str, object]:
+    given: dict[str, object] = {}
+    for field in _fields(type(request)):
+        value = getattr(request, field.name)
+        if value != field.default or field.name in _ALWAYS_COUNTED:
+            given[field.encode_name] = _given(value) if isinstance(value, Struct) else value
+    return given
+
+
+_fields = functools.cache(msgspec.structs.fields)

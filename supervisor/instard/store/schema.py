@@ -1,12 +1,13 @@
 """The tables.
 
 A rollback makes a generation read what its successor wrote, so the schema changes only by addition, and
-every statement here can run again. Bodies are JSON, read leniently. A release that cannot keep to this
-must raise the fact `oldest_reader`, which makes older ones refuse the store.
+every statement here can run again. Statements name their columns, and bodies are JSON that is read leniently.
+The first release writes by position, so its tables get no new column: new state goes in new tables. A release that
+cannot keep to this must raise the fact `oldest_reader`, which makes older ones refuse the store.
 """
 
-VERSION = 1
-READER = 2  # Ours, to compare with `oldest_reader`. 1 would start a job without the rlimits that were chosen for it.
+VERSION = 2  # It rises with each addition, so that the statements below run once more.
+READER = 2  # Ours, to compare with `oldest_reader`. Reader 1 knows neither a job's rlimits nor a second run.
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
@@ -29,6 +30,17 @@ CREATE INDEX IF NOT EXISTS jobs_by_parent ON jobs (parent, finished_at) WHERE pa
 CREATE INDEX IF NOT EXISTS jobs_in_hooks ON jobs (hook) WHERE hook IS NOT NULL;
 CREATE INDEX IF NOT EXISTS jobs_due ON jobs (wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX IF NOT EXISTS jobs_finished ON jobs (finished_at) WHERE finished_at IS NOT NULL AND parent IS NULL;
+
+-- The runs of a job before its current one. The trigger also works when an older release prunes the job.
+CREATE TABLE IF NOT EXISTS runs (
+    job TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    body BLOB NOT NULL,
+    PRIMARY KEY (job, number)
+);
+CREATE TRIGGER IF NOT EXISTS runs_go_with_their_job AFTER DELETE ON jobs BEGIN
+    DELETE FROM runs WHERE job = old.id;
+END;
 
 -- The jobs and arrays that wait for nothing but room. quota is how many tasks may start.
 CREATE TABLE IF NOT EXISTS queue (
@@ -59,6 +71,7 @@ CREATE TABLE IF NOT EXISTS parts (name TEXT NOT NULL, uid INTEGER NOT NULL, id T
 
 CREATE TABLE IF NOT EXISTS services (name TEXT PRIMARY KEY, wake_at REAL, waits_for TEXT, body BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS services_due ON services (wake_at);
+-- Deploys.
 CREATE TABLE IF NOT EXISTS rolls (id INTEGER PRIMARY KEY, open INTEGER NOT NULL, body BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS rolls_open ON rolls (id) WHERE open;
 

@@ -1,0 +1,171 @@
+"""From a request to a job, or to the reason why not."""
+
+import os
+import re
+import time
+
+from instar.messages import Job, Limits, SubmitRequest, Usage
+from instar.text import from_wire, printable
+from instard.backend import Support
+from instard.config.model import JobLimits, Jobs
+from instard.errors import refusal
+from instard.model.job import Spec
+from instard.rpc.access import Caller, uid_named, user_name
+from instard.runner import limits
+
+MAX_COMMAND_BYTES = 256 << 10
+MAX_PATH_BYTES = 4096
+
+# They describe the submitter's own process, and would mislead the job.
+_NOT_INHERITED = {
+    "INSTAR_JOB_ID",
+    "INSTAR_STEP_ID",
+    "INSTAR_ARRAY_ID",
+    "INSTAR_ARRAY_INDEX",
+    "INSTAR_GPUS",
+    "INSTAR_GPU_UUIDS",
+    "INSTAR_SERVICE",
+    "INSTAR_SERVICE_INDEX",
+    "INSTAR_RANK",
+    "INSTAR_NODELIST",
+    "INSTAR_NODE_COUNT",
+    "NOTIFY_SOCKET",
+    "LISTEN_FDS",
+    "LISTEN_PID",
+    "LISTEN_FDNAMES",
+    "WATCHDOG_PID",
+    "WATCHDOG_USEC",
+}
+_NOT_FOR_STEPS = {
+    "memory_bytes": "--memory",
+    "swap_bytes": "--swap",
+    "cpus": "--cpus",
+    "cpuset": "--cpuset",
+    "max_pids": "--max-pids",
+    "gpus": "--gpus",
+    "priority": "--priority",
+    "user": "--user",
+    "array": "--array",
+    "part": "--nodelist",
+    "after_any": "--after-any",
+    "after_ok": "--after-ok",
+}
+_KEPT_IN_STEP = ("PWD", "_")  # A shell sets these anew for each directory and each command.
+_SHAREABLE = re.compile(r"/dev/(null|zero|full|stdout|stderr|console|tty\w*|pts/\d+|fd/\d+)|/proc/self/fd/\d+")
+_HARMLESS = re.compile(r"PATH|TERM|TZ|LANG|LANGUAGE|LC_[A-Z]+")
+
+
+def admit(request: SubmitRequest, caller: Caller, config: Jobs, support: Support) -> tuple[Job, Spec]:
+    """The job has no id yet."""
+    job, spec = _admit(request, caller, _user(request.user, caller))
+    job.limits, job.time_seconds = limits.amend(*limits.initial(config), request, config.maxima)
+    limits.require_enforceable(job.limits, support)
+    if (request.priority or 0) > 0:
+        caller.require_admin("raise a job's priority")
+    if request.part and (request.array is not None or request.after_any or request.after_ok):
+        raise refusal("InvalidRequest", "a part starts at once, so it is no array and waits for no job")
+    if request.part and not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]*", request.name or ""):
+        raise refusal("InvalidRequest", "a part needs a name: a letter, then letters, digits, '.', '-' or '_'")
+    is_attached = request.stdin or request.terminal
+    if request.array is not None and (is_attached or request.now):
+        raise refusal("InvalidRequest", "an array cannot be attached or start --now; submit it, then wait for it")
+    if request.array is not None and any(_tasks_would_clash(path) for path in (job.output, job.error) if path):
+        raise refusal("InvalidRequest", "the tasks would overwrite each other's output; put %a in its name")
+    if request.now and (request.after_any or request.after_ok):
+        raise refusal("InvalidRequest", "a job cannot both start --now and wait for another")
+    job.priority, job.gpus = request.priority or 0, request.gpus or 0
+    job.after_any, job.after_ok = request.after_any, request.after_ok
+    _check_warning(job)
+    return job, spec
+
+
+def admit_step(request: SubmitRequest, caller: Caller, parent: Job) -> tuple[Job, Spec]:
+    for field, option in _NOT_FOR_STEPS.items():
+        if getattr(request, field) not in (None, []):
+            raise refusal("InvalidRequest", f"a step has its job's user, limits and turn, so it takes no {option}")
+    job, spec = _admit(request, caller, parent.uid)
+    job.parent, job.time_seconds = parent.id, limits.amend(Limits(), None, request, JobLimits())[1]
+    _check_warning(job)
+    return job, spec
+
+
+def _admit(request: SubmitRequest, caller: Caller, uid: int) -> tuple[Job, Spec]:
+    _check_text(request)
+    if request.nice < 0:
+        caller.require_admin("lower a job's niceness")
+    if uid == 0 and caller.uid != 0:
+        raise refusal("PermissionDenied", "only root may run a job as root")
+    inherited = {name: value for name, value in request.base_env.items() if name not in _NOT_INHERITED}
+    if uid != caller.uid:  # That user could read the caller's secrets.
+        inherited = {name: value for name, value in inherited.items() if _HARMLESS.fullmatch(name)}
+    job = Job(
+        id="",
+        name=request.name or os.path.basename(request.command[0])[:256],
+        user=caller.name if uid == caller.uid else user_name(uid),
+        uid=uid,
+        state="queued",
+        command=request.command,
+        labels=request.labels,
+        submitted_at=time.time(),
+        limits=Limits(),
+        usage=Usage(),
+        cwd=request.cwd,
+        output=request.output,
+        error=request.error or request.output,
+        warn_signal=request.warn_signal,
+        warn_seconds=request.warn_seconds,
+        rlimits=request.rlimits,
+    )
+    terminal = (request.terminal.rows, request.terminal.columns) if request.terminal else None
+    spec = Spec(inherited | request.env, request.umask, request.nice, request.stdin, terminal, request.attached)
+    spec.in_step = [name for name in _KEPT_IN_STEP if name in inherited and name not in request.env]
+    return job, spec
+
+
+def _tasks_would_clash(pattern: str) -> bool:
+    path = os.path.normpath(pattern)
+    differs_by_task = any("%a" in piece or "%j" in piece for piece in path.split("%%"))
+    return not differs_by_task and not _SHAREABLE.fullmatch(path)
+
+
+def _check_warning(job: Job) -> None:
+    if (job.warn_signal is None) != (job.warn_seconds is None):
+        raise refusal("InvalidRequest", "warnSignal and warnSeconds go together")
+    if job.warn_seconds is not None and not 0 < job.warn_seconds < (job.time_seconds or 0):
+        raise refusal(
+            "InvalidRequest",
+            "a warning comes before the time limit, so it needs a --time that is longer, and a lead above 0",
+        )
+
+
+def _check_text(request: SubmitRequest) -> None:
+    env = request.base_env | request.env
+    paths = [path for path in (request.cwd, request.output, request.error) if path is not None]
+    for text in (*request.command, *paths, *env, *env.values()):
+        if "\0" in text and b"\0" in from_wire(text):
+            raise refusal("InvalidRequest", "arguments, paths and the environment cannot hold a NUL character")
+    if sum(len(from_wire(argument)) + 1 for argument in request.command) > MAX_COMMAND_BYTES:
+        raise refusal("LimitExceeded", "a command is at most 256 KiB; put it in a script")
+    if not request.command[0]:
+        raise refusal("InvalidRequest", "the command is empty")
+    if not all(0 < len(from_wire(path)) <= MAX_PATH_BYTES for path in paths):
+        raise refusal("InvalidRequest", f"a path has 1 to {MAX_PATH_BYTES} bytes")
+    if request.cwd is not None and not request.cwd.startswith("/"):
+        raise refusal("InvalidRequest", f"cwd must be an absolute path, not {printable(request.cwd)}")
+    for name in env:
+        if not name or "=" in name:
+            raise refusal("InvalidRequest", f"{name[:100]!r} cannot be the name of an environment variable")
+
+
+def _user(name: str | None, caller: Caller) -> int:
+    if name is None or name in (caller.name, str(caller.uid)):
+        # Root may call a daemon that is not root, which can only run jobs as itself.
+        return caller.uid if os.geteuid() == 0 else os.geteuid()
+    caller.require_admin("run a job as another user")
+    try:
+        uid = uid_named(name)
+    except ValueError as error:
+        raise refusal("InvalidRequest", str(error)) from None
+    if os.geteuid() not in (0, uid):
+        raise refusal("PermissionDenied", "only a daemon that runs as root can run jobs as another user")
+    return uid

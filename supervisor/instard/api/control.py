@@ -1,0 +1,115 @@
+"""The methods Cancel, Signal and Update."""
+
+import contextlib
+import signal
+import time
+
+import msgspec
+
+from instar import messages as m
+from instar._units import format_duration
+from instard.api.lookup import find, find_own
+from instard.config import model
+from instard.errors import refusal
+from instard.jobs.changes import Jobs
+from instard.model.amounts import needs
+from instard.model.events import Amend, AskStop
+from instard.model.job import Record
+from instard.rpc.calls import Call, Wait
+from instard.runner import limits
+from instard.runner.groups import Groups
+from instard.scheduler.queue import Queue
+from instard.store import Store, StoreUnwritable, topics
+
+
+class Control:
+    def __init__(self, config: model.Jobs, store: Store, jobs: Jobs, queue: Queue, groups: Groups) -> None:
+        self._config = config
+        self._store = store
+        self._jobs = jobs
+        self._queue = queue
+        self._groups = groups
+
+    def cancel(self, call: Call, request: m.CancelRequest) -> m.JobReply:
+        record, id = find_own(self._store, call.caller, request.id, "cancel"), request.id
+        grace = self._config.grace if request.grace_seconds is None else request.grace_seconds
+        if not call.caller.is_admin:
+            grace = self._grace_for_user(record, grace)
+        if record.kind == "step" and record.suspension:
+            raise refusal("WrongState", f"step {id} is suspended with its job; resume or cancel that", id=id)
+        reason = f"cancelled by {call.caller.name}"
+        self._jobs.apply(record, AskStop("cancelled", reason, grace, hangs_up=request.hang_up))
+        return m.JobReply(find(self._store, id).job)
+
+    def _grace_for_user(self, record: Record, grace: float) -> float:
+        """A long grace must not get around a suspension or a time limit."""
+        config = self._config
+        if grace > max(config.max_grace, config.grace):
+            raise refusal("LimitExceeded", f"the grace is at most jobs.max_grace, {format_duration(config.max_grace)}")
+        for target in self._store.jobs.targets(record):
+            if target.suspension:  # It is thawed for its grace, with no hook asked.
+                grace = min(grace, config.grace)
+            if target.deadline:
+                grace = min(grace, max(target.deadline - time.monotonic(), 0) + config.grace)
+        return grace
+
+    def signal(self, call: Call, request: m.SignalRequest) -> m.JobReply | Wait:
+        store, id = self._store, request.id
+        record = find_own(store, call.caller, id, "signal")
+        if store.keys.find(call.caller.uid, "Signal", request.key, request):
+            return m.JobReply(record.job)
+        if self._queue.is_about_to_run(record):
+            return Wait(topics.state_of(id))
+        targets = [each for each in store.jobs.targets(record) if each.leader and not each.run.exit]
+        if not targets:
+            raise refusal("WrongState", f"job {id} has no process: it is {record.job.state}", id=id)
+        if request.signal == signal.SIGCONT and any(each.suspension for each in targets):
+            raise refusal("WrongState", f"job {id} is suspended; use instar resume", id=id)
+        # It has a commit of its own, which may fail: on a full disk, a signal is the one way left to end a job.
+        with contextlib.suppress(StoreUnwritable), store.transaction():
+            store.keys.record(call.caller.uid, "Signal", request.key, request, id)
+        try:
+            for each in targets:
+                self._groups.signal(each, request.signal, everyone=request.all)
+        except PermissionError:
+            raise refusal("PermissionDenied", f"job {id} has changed to a user that we cannot signal") from None
+        return m.JobReply(record.job)
+
+    def update(self, call: Call, request: m.UpdateRequest) -> m.JobReply | Wait:
+        """Of an array, it changes the tasks that have yet to start."""
+        record = find_own(self._store, call.caller, request.id, "update")
+        job = record.job
+        if job.service:
+            raise refusal("InvalidRequest", f"job {request.id} is {job.name}; change its limits in the config")
+        if job.state == "starting":
+            return Wait(topics.state_of(job.id))
+        if record.is_finished or record.is_ending:
+            raise refusal("WrongState", f"job {job.id} is {job.state}, so its limits no longer matter", id=job.id)
+        if record.kind == "task" and job.state == "queued":
+            raise refusal("WrongState", f"task {job.id} has not started; update its array, {job.parent}", id=job.id)
+        priority = job.priority if request.priority is None else request.priority
+        if priority > job.priority:
+            call.caller.require_admin("raise a job's priority")
+        wanted, seconds = limits.amend(job.limits, job.time_seconds, request, self._config.maxima)
+        if wanted != job.limits and record.kind == "step":
+            raise refusal("InvalidRequest", f"a step has the limits of its job; update {job.parent}")
+        if seconds is not None and seconds <= (job.warn_seconds or 0):
+            raise refusal("InvalidRequest", f"job {job.id} is to be warned earlier than that before its limit")
+        if wanted != job.limits:
+            self._resize(record, wanted)
+        self._jobs.apply(record, Amend(wanted, seconds, priority))
+        return m.JobReply(record.job)
+
+    def _resize(self, record: Record, wanted: m.Limits) -> None:
+        job, trees = record.job, self._groups.trees
+        resized = msgspec.structs.replace(job, limits=wanted)
+        limits.require_enforceable(wanted, trees.support_of(record.run.tree or trees.current.key))
+        if job.state == "queued" or job.array:
+            if why := self._queue.why_never(resized):
+                raise refusal("CannotStart", f"job {job.id} could never start: it {why}")
+            return
+        booked = needs(job)
+        extra = {resource: amount - booked[resource] for resource, amount in needs(resized).items()}
+        self._queue.require_room(job.uid, extra)
+        self._queue.require_no_claim(extra)
+        self._groups.limit(record, wanted)

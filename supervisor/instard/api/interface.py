@@ -1,0 +1,25 @@
+"""`io.instar`: who may call each method, and which of them write."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from instar import messages
+from instar._exchange import INTERFACE
+from instar._methods import METHODS
+from instard.api.names import Names
+from instard.rpc.calls import Handler, Interface, Method
+
+_ABOUT_SERVICES = {"StartServices", "StopServices", "RestartServices", "ScaleService"}
+_ABOUT_A_JOB = {"Cancel", "Update", "Suspend", "Resume", "VoteResume"}
+_FOR_ADMINS = {"Reconfigure", "History", "Shutdown", "Drain", "Undrain", *_ABOUT_SERVICES}
+_WRITE = {"Submit", "Release", "Drain", "Undrain", *_ABOUT_A_JOB, *_ABOUT_SERVICES}
+_TAKE_A_NAME = {"GetJob", "Wait", "ListProcesses", "Signal", "Logs", *_ABOUT_A_JOB}
+
+
+def interface(handlers: Mapping[str, Handler], names: Names) -> Interface:
+    methods = {}
+    for name, (request, _) in METHODS.items():
+        handler = names.wrap(name, handlers[name]) if name in _TAKE_A_NAME else handlers[name]
+        methods[name] = Method(request, handler, admins_only=name in _FOR_ADMINS, writes=name in _WRITE)
+    description = Path(messages.__file__).with_name("io.instar.varlink").read_text()
+    return Interface(INTERFACE, description, methods)

@@ -1,0 +1,93 @@
+"""The methods Logs and Input."""
+
+import re
+
+from instar.errors import CallError
+from instar.messages import InputRequest, InputTaken, LogChunk, LogsRequest
+from instard.api.lookup import find_own
+from instard.errors import refusal
+from instard.logs.reading import Reading, Source
+from instard.model import ids
+from instard.rpc.calls import Call, More, Wait
+from instard.runner.keeper import Keeper
+from instard.runner.streams import Streams
+from instard.store import Store, topics
+
+
+class StreamMethods:
+    def __init__(self, store: Store, streams: Streams, keeper: Keeper) -> None:
+        self._store = store
+        self._streams = streams
+        self._keeper = keeper
+
+    def write(self, call: Call, request: InputRequest) -> InputTaken | Wait:
+        id = request.id
+        record = find_own(self._store, call.caller, id, "write to")
+        if record.run.input_was_cut:
+            raise _cut_short(id)
+        if record.is_finished or record.run.exit:
+            return InputTaken(request.offset, True)
+        spec = self._store.jobs.spec(record)
+        if not spec.stdin and not spec.terminal:
+            raise refusal("WrongState", f"job {id} was submitted without stdin", id=id)
+        if record.job.pid is None:
+            return Wait(topics.state_of(id))
+        if request.terminal:
+            self._keeper.resize(ids.child_of(record), request.terminal.rows, request.terminal.columns)
+            if not request.data and not request.close:
+                return InputTaken(request.offset, False)
+        if taken := self._already_taken(request):
+            return taken
+        return Wait(self._streams.feed(ids.child_of(record), request.offset, request.data, close=request.close))
+
+    def _already_taken(self, request: InputRequest) -> InputTaken | None:
+        fed, end = self._streams.fed(request.id), request.offset + len(request.data)
+        if fed is None:
+            return None
+        if fed.offset is None:
+            raise _cut_short(request.id)
+        if fed.closed or (fed.offset > request.offset and not (request.close and fed.offset >= end)):
+            return InputTaken(fed.offset, fed.closed)
+        if fed.offset == end and not request.close:
+            return InputTaken(end, False)
+        if fed.offset < request.offset and fed.asked == request.offset:
+            message = f"job {request.id} has been given {fed.offset} bytes, not {request.offset}"
+            raise refusal("InvalidRequest", message)
+        return None
+
+    def read(self, call: Call, request: LogsRequest) -> LogChunk | More | Wait:
+        record = find_own(self._store, call.caller, request.id, "read the output of")
+        job = record.job
+        if job.array:
+            first = f"{job.id}_{re.split('[-,]', job.array.indices)[0]}"
+            raise refusal("WrongState", f"{job.id} is an array; name one of its tasks, such as {first}", id=job.id)
+        path = {"stdout": job.output, "stderr": job.error}.get(request.stream)
+        if path and path not in ("/dev/stdout", "/dev/stderr"):
+            raise refusal("WrongState", f"job {job.id} writes its {request.stream} to {path}", id=job.id)
+        source = Source(job.id, record.is_finished, can_grow=job.pid is not None, end=record.log_end)
+        if not job.service:
+            source.child = ids.child_of(record)
+        elif job.pid is not None:
+            source.name, source.number, source.start = job.service, int(job.id), record.run.log_start
+        elif request.follow and not record.is_finished:  # Where an instance's output starts is not known yet.
+            return Wait(topics.state_of(job.id))
+        else:
+            return LogChunk("stdout", b"", "0")
+        return self.read_from(source, call, request)
+
+    def read_from(self, source: Source, call: Call, request: LogsRequest) -> LogChunk | More | Wait:
+        reading = Reading(self._streams.log(source.name, source.end), source, request, call.progress)
+        chunks = reading.step(only_one=not call.more)
+        if request.attached and source.child and not source.is_finished:
+            self._keeper.set_reader_offset(source.child, reading.offset)
+        if chunks is not None:
+            return More(chunks) if call.more or not chunks else chunks[0]
+        if source.is_finished or not request.follow:
+            return reading.marker()
+        if not source.can_grow:
+            return Wait(topics.output_of(source.name))
+        return Wait(self._streams.watch(source.name, reading.offset))
+
+
+def _cut_short(id: str) -> CallError:
+    return refusal("Interrupted", f"the keeper was killed, so job {id} saw its input end early")

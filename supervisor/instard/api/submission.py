@@ -1,0 +1,101 @@
+"""The method Submit."""
+
+import msgspec
+
+from instar import messages as m
+from instard.api import inheritance, parts
+from instard.api.admission import admit, admit_step
+from instard.api.intake import RLIMITS_WELCOME, Intake
+from instard.api.lookup import find, find_own
+from instard.config.model import Config
+from instard.errors import refusal
+from instard.jobs.changes import Jobs
+from instard.model import arrays
+from instard.model.clock import AT_ONCE
+from instard.model.job import Record, Run, Spec
+from instard.rpc.access import Caller
+from instard.rpc.calls import Call, Wait
+from instard.scheduler.loop import Scheduler
+from instard.store import Store, topics
+
+
+class Submission:
+    def __init__(self, config: Config, store: Store, jobs: Jobs, scheduler: Scheduler, intake: Intake) -> None:
+        self._config = config
+        self._store = store
+        self._jobs = jobs
+        self._scheduler = scheduler
+        self._queue = scheduler.queue
+        self._intake = intake
+
+    def submit(self, call: Call, request: m.SubmitRequest) -> m.Submitted | Wait:
+        store, caller, essence = self._store, call.caller, _essence(request)
+        id = call.progress.get("id") or store.keys.find(caller.uid, "Submit", request.key, essence)
+        if id:
+            return parts.when_held(store, id) if request.part else m.Submitted(id)
+        self._intake.require_open()
+        if request.rlimits and self._intake.defers_rlimits:
+            return Wait(RLIMITS_WELCOME)
+        parent = find_own(store, caller, request.in_job, "run a step in") if request.in_job else None
+        if parent and self._queue.is_about_to_run(parent):
+            return Wait(topics.state_of(parent.job.id))
+        record = self._add_step(request, call, parent) if parent else self._add_job(request, call)
+        id = call.progress["id"] = record.job.id
+        store.keys.record(caller.uid, "Submit", request.key, essence, id)
+        return parts.when_held(store, id) if request.part else m.Submitted(id, inheritance.warnings(request, call))
+
+    def _add_job(self, request: m.SubmitRequest, call: Call) -> Record:
+        support = self._scheduler.support
+        job, spec = admit(request, call.caller, self._config.jobs, support)
+        inheritance.inherit(spec, request, call, job.uid, self._config.jobs.rlimits)
+        if request.array is not None:
+            job.array = arrays.parse(request.array, max(self._queue.total()["millicpus"] // 1000, 1))
+        if why := self._queue.why_never(job):
+            raise refusal("CannotStart", f"this job can never start: it {why}")
+        self._queue.reservations.pool.require_enforceable(job.gpus, support)
+        dependencies = [find(self._store, id).job for id in {*job.after_any, *job.after_ok}]
+        job.id = str(self._store.jobs.next_number())
+        record = Record(job, is_waiting=bool(dependencies), wake=AT_ONCE if dependencies else None)
+        for dependency in dependencies:
+            self._store.queue.add_wait(job.id, dependency)
+        if request.part:
+            parts.hold(self._store, record, request.part)
+        self._add(record, spec, call.caller)
+        if request.now or request.part:
+            if why := self._queue.explainer()(record):
+                raise refusal("CannotStart", f"this job cannot start now: {why}")
+            self._scheduler.start(record)
+        return record
+
+    def _add_step(self, request: m.SubmitRequest, call: Call, parent: Record) -> Record:
+        id = parent.job.id
+        if parent.kind in ("array", "step"):
+            what = "an array" if parent.job.array else "a step"
+            raise refusal("InvalidRequest", f"{id} is {what}; name a job or a task")
+        if parent.job.state != "running" or parent.suspension or parent.run.exit:
+            raise refusal("WrongState", f"job {id} is {parent.job.state}, so it can take no step", id=id)
+        job, spec = admit_step(request, call.caller, parent.job)
+        inheritance.inherit(spec, request, call, job.uid, self._config.jobs.rlimits)
+        self._queue.require_room(job.uid, {"slots": 1})
+        job.id = self._jobs.next_step_id(parent)
+        record = Record(job, Run(parent.run.number))
+        self._add(record, spec, call.caller)
+        self._scheduler.start(record)
+        return record
+
+    def _add(self, record: Record, spec: Spec, caller: Caller) -> None:
+        job, most = record.job, self._config.queue.max_unfinished_per_user
+        jobs = job.array.tasks if job.array else 1
+        if not caller.is_admin and self._store.bookings.unfinished_of(job.uid) + jobs > most:
+            message = f"{job.user} would have over {most} unfinished jobs; see queue.max_unfinished_per_user"
+            raise refusal("LimitExceeded", message)
+        record.bars_downgrade = bool(job.rlimits)
+        self._jobs.add(record, spec)
+
+
+def _essence(request: m.SubmitRequest) -> m.SubmitRequest:
+    """What a retry must repeat. The rest comes from the shell that it is sent from."""
+    essence = msgspec.structs.replace(request, base_env={}, inherit=[])
+    if request.attached and request.error == "/dev/stdout":  # This stands for a `2>&1`.
+        essence.error = None
+    return essence

@@ -1,0 +1,232 @@
+"""Puts one generation together, from the lowest layer up. Each object is given only what it uses."""
+
+import functools
+import logging
+import sys
+
+import trio
+from prometheus_client import ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+
+from instar import messages as m
+from instard import linux
+from instard.api import draining, feeds, parts, usage
+from instard.api.control import Control
+from instard.api.intake import Intake
+from instard.api.interface import interface
+from instard.api.names import Names
+from instard.api.overview import About, Overview
+from instard.api.queries import Queries
+from instard.api.services import ServiceMethods
+from instard.api.streams import StreamMethods
+from instard.api.submission import Submission
+from instard.api.suspending import Suspending
+from instard.cgroups.site import instance_name
+from instard.cgroups.trees import Trees
+from instard.daemon.boot import Boot
+from instard.daemon.candidate import Preflight, Probation, follows_first_release
+from instard.daemon.cgroup_setup import CgroupSetup
+from instard.daemon.front_link import Front
+from instard.daemon.generation import Generation
+from instard.daemon.hardware import Hardware
+from instard.daemon.load import Loaded
+from instard.daemon.loop import Loop
+from instard.daemon.serve import Reconfigurer, Tidier
+from instard.daemon.shutdown import Shutdown, WorkEnder
+from instard.daemon.start import Starter
+from instard.daemon.stop import Stop
+from instard.daemon.writer import Writer
+from instard.gpus.pool import GpuPool
+from instard.handoff.cargo import Cargo
+from instard.handoff.incoming import Incoming
+from instard.handoff.link import Link, Offer
+from instard.handoff.outgoing import Outgoing, Terms
+from instard.handoff.requests import Requests, Wish
+from instard.http import collectors
+from instard.http.endpoint import Http
+from instard.jobs.changes import Jobs
+from instard.jobs.loop import JobLoop
+from instard.jobs.retention import Retention
+from instard.plugins.host import PluginHost
+from instard.rpc.access import Gate
+from instard.rpc.calls import Handler, Interface
+from instard.rpc.connection import WireProtocol
+from instard.rpc.listeners import Listeners
+from instard.rpc.server import Server
+from instard.rpc.varlink import Varlink
+from instard.runner.actions import Runner
+from instard.runner.groups import Groups
+from instard.runner.keeper import Keeper
+from instard.runner.keeper_code import KeeperCode
+from instard.runner.launches import Launches
+from instard.runner.streams import Streams
+from instard.scheduler.loop import Scheduler
+from instard.scheduler.queue import Queue
+from instard.scheduler.reservations import Reservations
+from instard.services import view
+from instard.services.deploys import Deploys
+from instard.services.forwarder import Forwarder
+from instard.services.instances import Instances
+from instard.services.loop import ServiceLoop
+from instard.services.probes import Probes
+from instard.services.sockets import Sockets
+from instard.services.spawner import Spawner
+from instard.services.watchers import Watchers
+from instard.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class Daemon:
+    """Only `main` has one, and it can only start it, let it succeed another, and let it serve."""
+
+    def __init__(self, boot: Boot, loaded: Loaded, store: Store, nursery: trio.Nursery) -> None:
+        self._boot = boot
+        self._loaded = loaded
+        self._store = store
+        self._nursery = nursery
+        self.front = Front(boot, loaded.config.daemon.watchdog)
+        self.stop = Stop(store.notifier)
+        self._wire_jobs()
+        self._wire_services()
+        self._wire_server()
+        self._wire_loop()
+        self._wire_metrics()
+
+    def _wire_jobs(self) -> None:
+        loaded, config, store = self._loaded, self._loaded.config, self._store
+        scope = instance_name(store.state_dir) if config.cgroup.systemd_scope else None
+        self._keeper = keeper = Keeper(KeeperCode(store.state_dir), scope, store.notifier, loaded.registry)
+        self._trees = trees = Trees(loaded.backends, config.cgroup, store)
+        self._cgroups = CgroupSetup(config, trees, keeper, store, self._boot.front_pid)
+        pool, groups = GpuPool(loaded.gpus, config.gpus.enforce), Groups(trees, store)
+        self._runner = Runner(keeper, groups, Launches(config.jobs, store, groups, pool, keeper), loaded.registry)
+        self._streams = Streams(store.state_dir, keeper, store.notifier)
+        self._jobs = Jobs(store, self._runner, config.jobs, loaded.hooks)
+        self._job_loop = JobLoop(store, self._jobs, self._runner, config.jobs.grace)
+        self._retention = Retention(store, config.retention)
+        self._queue = Queue(store, config.queue, Reservations(store, pool), keeper.slots, trees.capacity)
+        self._scheduler = Scheduler(store, self._jobs, self._queue, self._runner, config.jobs)
+
+    def _wire_services(self) -> None:
+        loaded, store, keeper = self._loaded, self._store, self._keeper
+        self._sockets = sockets = Sockets(keeper)
+        instances = Instances(store, self._jobs, Spawner(store, self._jobs, self._scheduler, sockets), self._runner)
+        self._deploys = Deploys(store, self._queue.reservations, loaded.hook_seconds)
+        probes = Probes(keeper, self._runner.launches, store.notifier, store.state_dir)
+        watchers = Watchers(store, probes, Forwarder(store, self._streams))
+        self._services = ServiceLoop(store, instances, self._deploys, watchers, sockets)
+        self._services.on_essential_end = lambda status: self.stop.request(status=status)
+        keeper.listeners = [sockets, self._cgroups, self._job_loop, probes, self._streams, self._services]
+        self._generation = Generation(loaded, store, self._cgroups, self._deploys)
+        self._hardware = Hardware(loaded, self._queue.reservations.pool, self._trees, store, self._services.review_all)
+
+    def _wire_server(self) -> None:
+        loaded, config, store, registry = self._loaded, self._loaded.config, self._store, self._loaded.registry
+        self._intake = Intake(store.notifier)
+        self._requests = Requests(store, self._boot.hangup_fd)
+        self._listeners = Listeners(loaded.addresses)
+        self._plugins = PluginHost(loaded.offers, store, self._listeners, registry, config.reconfigure.plugin_grace)
+        self._varlink = varlink = Varlink(Gate(config.access, config.rpc, linux.raise_fd_limit()), store, registry)
+        for each in (self._interface(), *self._plugins.interfaces()):
+            varlink.add(each)
+        protocols: dict[str, WireProtocol] = {"varlink": varlink, "http": Http(registry)}
+        self._server = Server(self._listeners, protocols, store.notifier, varlink.turn_away)
+
+    def _interface(self) -> Interface:
+        config, store, jobs, queue = self._loaded.config, self._store, self._jobs, self._queue
+        about = About(config, self._loaded.addresses, self._boot.front_pid, self._boot.front_version)
+        overview = Overview(about, store, queue, self._trees, self._keeper)
+        submission = Submission(config, store, jobs, self._scheduler, self._intake)
+        queries = Queries(store, self._runner.groups, queue)
+        control = Control(config.jobs, store, jobs, queue, self._runner.groups)
+        suspending = Suspending(store, jobs, config.jobs.vote_ttl)
+        streams = StreamMethods(store, self._streams, self._keeper)
+        services = ServiceMethods(store, self._deploys, self._intake)
+        after_a_look = self._hardware.look_before
+        handlers: dict[str, Handler] = {
+            "Status": after_a_look(overview.status),
+            "Doctor": after_a_look(overview.doctor),
+            "Submit": after_a_look(submission.submit),
+            "Release": functools.partial(parts.release, store, jobs),
+            "GetJob": queries.get_job,
+            "ListJobs": queries.list_jobs,
+            "ListProcesses": queries.list_processes,
+            "Wait": queries.wait,
+            "Cancel": control.cancel,
+            "Signal": control.signal,
+            "Update": after_a_look(control.update),
+            "Suspend": suspending.suspend,
+            "Resume": suspending.resume,
+            "VoteResume": suspending.vote,
+            "Logs": streams.read,
+            "Input": streams.write,
+            "Drain": functools.partial(draining.drain, store, queue),
+            "Undrain": functools.partial(draining.undrain, store, queue),
+            "ListServices": services.list_services,
+            "StartServices": services.start,
+            "StopServices": services.stop,
+            "RestartServices": services.restart,
+            "ScaleService": services.scale,
+            "GetUsage": functools.partial(usage.get_usage, store),
+            "Events": functools.partial(feeds.events, store),
+            "History": functools.partial(feeds.history, store),
+            "Metrics": lambda call, request: m.Metrics(self._loaded.registry.render().decode()),
+            "Reconfigure": self._requests.reconfigure,
+            "Shutdown": self.stop.shutdown,
+        }
+        return interface(handlers, Names(store, streams))
+
+    def _wire_loop(self) -> None:
+        workers = [self._job_loop, self._hardware, self._services, self._scheduler, self._retention]
+        loop = Loop(self._store, self._server, self._varlink, workers)
+        self._writer = Writer(self._nursery, self._store, self.front, loop, self._keeper, self._plugins)
+        self._cargo = Cargo(self._listeners, self._server, self._sockets, self._trees, self._loaded.registry)
+
+    def _wire_metrics(self) -> None:
+        registry, server = self._loaded.registry, self._server
+        registry.add_collector(functools.partial(collectors.collect, self._store, list(self._loaded.config.plugins)))
+        registry.add_collector(lambda: [GaugeMetricFamily("instar_connections", "Open connections.", len(server))])
+        registry.add_collector(functools.partial(collectors.collect_queue, self._queue))
+        registry.add_collector(functools.partial(view.collect, self._store))
+        registry.add_collector(ProcessCollector(registry=None).collect)
+
+    async def start(self, loaded_generation: int | None) -> None:
+        starter = Starter(self._generation, self._writer, self._cgroups, self._listeners)
+        await starter.start(self._boot, self.stop, loaded_generation)
+        self.front.serving()
+        where = f"{self._boot.run_dir}/instar.sock, with cgroup backend {self._trees.current.backend}"
+        log.info("generation %d serves on %s", self._store.history.generation(), where)
+
+    async def succeed(self, link: Link, offer: Offer) -> None:
+        preflight = Preflight(self._generation, self._cgroups, self._keeper, self._queue, self._sockets)
+        probation = Probation(self._generation, self._cgroups, self._keeper, self._queue, self._services)
+        incoming = Incoming(self._cargo, self._writer, self.front, preflight, probation)
+        self._requests.withholds_verdicts = True
+        self._intake.defer_rlimits(follows_first_release(offer))
+        self.stop.on_request = incoming.interrupt
+        if self.stop.is_requested:
+            incoming.interrupt()
+        await incoming.run(link, offer)
+        self._intake.defer_rlimits(False)
+
+    async def serve(self) -> None:
+        """Returns when this process should exit."""
+        self._boot.reopen_logs()  # The daemon before us may not have, and we could not while we loaded.
+        tidier = Tidier(self._server, self._retention, self._plugins, self._cgroups, self._keeper)
+        await tidier.run(self.stop, self._nursery)
+        reconfigurer = Reconfigurer(self._requests, self._deploys, self._server, self._intake, self._begin_handoff)
+        if await reconfigurer.run(self.stop):
+            return
+        why = "the daemon is shutting down"
+        self._intake.close(why)
+        self._queue.pause(why)
+        work = WorkEnder(self._loaded, self._store, self._jobs, self._job_loop, self._services)
+        await Shutdown(work, self._writer, self._keeper, self._cgroups, self._server).run(self.stop, self.front)
+
+    def _begin_handoff(self, wish: Wish) -> Outgoing:
+        boot = self._boot
+        boot.reopen_logs()
+        command, timeout = [boot.python, *sys.orig_argv[1:]], self._loaded.config.reconfigure.timeout
+        terms = Terms(command, [boot.front_fd, boot.hangup_fd], timeout, self._keeper.info)
+        return Outgoing(wish, terms, self._requests, self._cargo, self._writer)

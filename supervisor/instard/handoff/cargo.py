@@ -1,0 +1,75 @@
+"""What crosses a handoff: listeners, the sockets of services, cgroup handles, counters and connections."""
+
+import os
+from collections.abc import Iterable
+
+from instard.cgroups.trees import Trees
+from instard.handoff import link as say
+from instard.handoff.link import Link
+from instard.metrics.registry import Registry
+from instard.rpc.connection import Connection
+from instard.rpc.listeners import Listeners
+from instard.rpc.server import Server
+from instard.services.sockets import Sockets
+
+_BATCH = 16
+
+
+class Cargo:
+    def __init__(self, listeners: Listeners, server: Server, sockets: Sockets, trees: Trees, registry: Registry):
+        self._listeners = listeners
+        self.server = server
+        self._sockets = sockets
+        self._trees = trees
+        self.registry = registry
+
+    def offer(self) -> say.Offer:
+        offer = say.Offer(say.PROTOCOL, say.OLDEST, list(self._listeners.sockets), len(self.server))
+        offer.backends, offer.sockets = list(self._trees.backends), list(self._sockets.fds)
+        return offer
+
+    def bind_the_rest(self, offer: say.Offer) -> None:
+        """Open the listeners that the old daemon lacks. A dry run closes all that it has opened."""
+        self._listeners.bind(offer.listeners)
+        if offer.dry_run:
+            self.unbind()
+            self._sockets.keep_only(())
+
+    def unbind(self) -> None:
+        self._listeners.unbind()
+
+    def queue_handles(self, link: Link) -> None:
+        for address, sock in self._listeners.sockets.items():
+            link.queue(say.Listener(address, self._listeners.protocols[address]), [os.dup(sock.fileno())])
+        for address, fd in self._sockets.fds.items():
+            link.queue(say.Socket(address), [os.dup(fd)])
+        for tree, handles in self._trees.handles.items():
+            link.queue(say.Handles(tree, list(handles)), [os.dup(fd) for fd in handles.values()])
+
+    def take(self, message: say.Message, fds: list[int]) -> None:
+        """Other messages are ignored."""
+        match message, fds:
+            case say.Listener(address, protocol), [fd]:
+                self._listeners.adopt(address, protocol, fd)
+            case say.Socket(address), [fd]:
+                self._sockets.adopt(address, fd)
+            case say.Handles(tree, names), _:
+                self._trees.handles[tree] = dict(zip(names, fds, strict=True))
+            case say.Switch(counters=counters), _:
+                self.registry.restore(counters)
+            case say.Connections(states), _:
+                for state, fd in zip(states, fds, strict=True):
+                    self.server.adopt(fd, state)
+
+    async def send_connections(self, link: Link, connections: Iterable[Connection] | None = None) -> None:
+        """In small batches, the busiest first, so that those are served while the rest are under way.
+
+        If this fails, those not yet sent are still the server's.
+        """
+        pending = list(self.server.busiest_first() if connections is None else connections)
+        for first in range(0, max(len(pending), 1), _BATCH):
+            batch = pending[first : first + _BATCH]
+            for connection in batch:
+                self.server.detach(connection)
+            await link.send(say.Connections([each.state for each in batch]), [each.fd for each in batch])
+            os.sched_yield()  # On a small machine, the receiver and its clients need this CPU.

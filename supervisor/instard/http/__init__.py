@@ -1,0 +1,1 @@
+"""The metrics endpoint, and the series that it reads from the store."""

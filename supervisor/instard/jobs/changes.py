@@ -1,0 +1,127 @@
+"""The one way in which a job changes: ask the model, save, and leave the actions for after the commit."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import msgspec
+
+from instard.config import model as config
+from instard.model import arrays, effects, lifecycle
+from instard.model.events import Event
+from instard.model.job import Record, Spec
+from instard.model.transition import Facts
+from instard.runner import clock
+from instard.runner.actions import Runner
+from instard.store import Store, topics
+
+
+class Jobs:
+    """Its methods run inside a transaction."""
+
+    def __init__(self, store: Store, runner: Runner, settings: config.Jobs, hooks: Sequence[config.Hook]) -> None:
+        self._store = store
+        self._runner = runner
+        self._settings = settings
+        self._hooks = hooks
+        self.answers: list[tuple[str, Event]] = []  # From actions. The job loop takes them in its next turn.
+
+    def add(self, record: Record, spec: Spec) -> None:
+        job = record.job
+        self._store.jobs.put_spec(job.id, spec)
+        self._store.bookings.enter(record)
+        if job.state == "queued":
+            self._store.events.append(job)
+        self._save(Record(msgspec.structs.replace(job, state="queued"), bars_downgrade=record.bars_downgrade), record)
+
+    def next_task(self, array: Record) -> Record:
+        task = arrays.take_next(array)
+        while self._store.jobs.has_row(task.job.id):  # It was cancelled before its turn.
+            task = arrays.take_next(array)
+        self._store.jobs.put(array, clock.now().wall)
+        return task
+
+    def next_step_id(self, job: Record) -> str:
+        job.steps += 1
+        self._store.jobs.put(job, clock.now().wall)
+        return f"{job.job.id}.{job.steps}"
+
+    def tell(self, id: str, event: Event) -> None:
+        if record := self._store.jobs.get(id):
+            self.apply(record, event)
+
+    def apply(self, record: Record, event: Event) -> None:
+        """`record` must be as the store has it. It is changed, but what its members do in turn is not in it."""
+        before, now, facts = record.snapshot(), clock.now(), self._facts(record)
+        asked = lifecycle.step(record, event, now, facts)
+        if asked is None:
+            return
+        if effects.Look() in asked:
+            asked.remove(effects.Look())
+            asked += lifecycle.step(record, self._runner.look(record), now, facts) or []
+        for effect in asked:  # These show the job on its way to the state that is saved.
+            if isinstance(effect, effects.Announce):
+                self._store.events.append(effect.job)
+        self._save(before, record)
+        for effect in asked:
+            if isinstance(effect, effects.Action):
+                self._store.after_commit(functools.partial(self._perform, record.snapshot(), effect))
+            else:
+                self._change(record, effect)
+
+    def _facts(self, record: Record) -> Facts:
+        waits = self._store.queue.waits(record.job.id) if record.is_waiting else {}
+        return Facts(self._settings, self._hooks, self._store.jobs.steps(record), waits, self._runner.keeper.abilities)
+
+    def _perform(self, record: Record, action: effects.Action) -> None:
+        if answer := self._runner.perform(record, action):
+            self.answers.append((record.job.id, answer))
+            self._store.jobs.alarm.ring()
+
+    def _change(self, record: Record, change: effects.Change) -> None:
+        store = self._store
+        match change:
+            case effects.Tell(id, event):
+                self.tell(id, event)
+            case effects.TellMembers(event):
+                for id in store.jobs.member_ids(record.job.id):
+                    self.tell(id, event)
+            case effects.CancelUnstarted(tasks):
+                store.bookings.cancel_unstarted(record, tasks)
+                store.after_commit(functools.partial(store.notifier.notify_all, _about_tasks_of(record.job.id)))
+            case effects.KeepRun(ended):
+                store.jobs.keep_run(ended)
+                store.ledger.add(ended)
+
+    def _save(self, before: Record, record: Record) -> None:
+        store, job = self._store, record.job
+        has_moved = job.state != before.job.state
+        store.jobs.put(record, clock.now().wall)
+        if store.bookings.follow(before, record):
+            store.queue.alarm.ring()
+        is_plain = record.kind == "job" and job.id.isdecimal()  # A salvaged task has lost its array.
+        if record.kind == "array" or (is_plain and "queued" in (before.job.state, job.state)):
+            store.queue.follow(record)
+        if has_moved:
+            store.events.append(job)
+        if before.is_waiting and (record.is_finished or not record.is_waiting):
+            store.queue.drop_waits(job.id)
+        if record.is_finished:
+            self._close_books(record)
+        if job.service and (has_moved or not record.is_ending):
+            store.services.wake(job.service)
+        store.announce(topics.state_of(job.id))
+        store.announce(topics.output_of(job.service or job.id))
+
+    def _close_books(self, record: Record) -> None:
+        store = self._store
+        for id in store.queue.end_waits_for(record.job):
+            store.jobs.wake(id)  # They move in a later turn, so that a long chain of them holds up no call.
+        if record.kind != "task":
+            store.jobs.delete_spec(record.job.id)  # Environments hold secrets.
+        if record.kind in ("job", "task", "instance"):  # An array's usage is its tasks', and a step's is its job's.
+            store.ledger.add(record)
+        store.announce(topics.ANY_FINISHED)
+
+
+def _about_tasks_of(array: str) -> Callable[[Hashable], bool]:
+    return lambda topic: isinstance(topic, tuple) and str(topic[-1]).startswith(f"{array}_")

@@ -1,0 +1,154 @@
+"""Gives each job what has happened to it: the keeper's reports, the answers to its actions, and the time."""
+
+import contextlib
+import functools
+import logging
+import math
+
+import trio
+
+from instard.jobs import salvage
+from instard.jobs.changes import Jobs
+from instard.logs.log import Log
+from instard.model import events, ids, stopping
+from instard.model.events import Report
+from instard.model.job import Record
+from instard.model.states import STARTED_STATES
+from instard.runner import clock
+from instard.runner.actions import Runner
+from instard.runner.messages import KeeperState, Listener, Notice
+from instard.store import Store, StoreError
+from instard.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_BATCH = 16
+_FULL_DISK_SECONDS = 2.0
+_HOOK_MESSAGE_BYTES = 1000
+
+
+class JobLoop(Worker, Listener):
+    def __init__(self, store: Store, jobs: Jobs, runner: Runner, grace: float) -> None:
+        self._store = store
+        self._jobs = jobs
+        self._runner = runner
+        self._keeper = runner.keeper
+        self._grace = grace
+        self._reports: list[Report] = []
+        self._resync_at = math.inf
+        self.alarm = store.jobs.alarm
+
+    def resume(self, nursery: trio.Nursery) -> None:
+        self._forget()
+        self.alarm.ring()
+
+    def on_reports(self, reports: list[Report]) -> None:
+        self._reports += (report for report in reports if not ids.is_probe(report.id))
+        if self._reports:
+            self.alarm.ring()
+
+    def on_notice(self, notice: Notice) -> None:
+        if notice.op == "ready":  # Saving an instance wakes its service.
+            self._jobs.answers.append((notice.id, events.Tick()))
+            self.alarm.ring()
+        elif notice.op == "no_room" and not ids.is_probe(notice.id) and self._resync_at == math.inf:
+            log.error("the disk is full, so %s cannot start; trying again", notice.id)
+            self._resync_at = clock.now().mono + _FULL_DISK_SECONDS
+            self.alarm.set(self._resync_at)
+
+    def step(self) -> None:
+        self.alarm.clear()
+        answers, reports = self._jobs.answers, self._reports
+        self._forget()
+        self._store.on_rollback(functools.partial(self._put_back, answers, reports))
+        for id, answer in answers:
+            self._jobs.tell(id, answer)
+        for report in reports:
+            self._take(report)
+        now = clock.now().mono
+        for position, (id, wake) in enumerate(self._store.jobs.earliest(_BATCH + 1)):
+            if wake > now or position == _BATCH:
+                self.alarm.set(wake)
+                break
+            self._jobs.tell(id, events.Tick())
+        if now >= self._resync_at:
+            self._resync_at = math.inf
+            self._keeper.resync()
+        self.alarm.set(self._resync_at)
+
+    def _put_back(self, answers: list[tuple[str, events.Event]], reports: list[Report]) -> None:
+        self._jobs.answers, self._reports = answers, reports
+
+    def _forget(self) -> None:
+        """Drop what is not recorded. The next link repeats the reports, and each record asks again for its answer."""
+        self._jobs.answers, self._reports = [], []
+
+    def on_failure(self, error: Exception) -> None:
+        log.error("cannot record what jobs do: %s; trying again", error)
+        self._forget()
+        self._keeper.resync()
+        self.kill_unrecorded(overdue_only=True)
+
+    def kill_unrecorded(self, *, overdue_only: bool) -> None:
+        """While the store cannot be written. The job that is past its time may be the one that fills the disk."""
+        with contextlib.suppress(StoreError):
+            for id in [id for state in STARTED_STATES for id in self._store.jobs.ids(state)]:
+                record = self._store.jobs.get(id)
+                if record and (not overdue_only or stopping.is_overdue(record, clock.now(), self._grace)):
+                    with contextlib.suppress(Exception):  # A plugin's backend may raise anything.
+                        self._runner.groups.of(record).kill()
+
+    def _take(self, report: Report) -> None:
+        record = self._store.jobs.get(ids.job_of(report.id))
+        if record and record.run.chain and record.run.chain.child == report.id:
+            self._jobs.apply(record, events.HookReport(report, self._last_words(report)))
+        elif record and record.job.state in STARTED_STATES and ids.child_of(record) == report.id:
+            self._jobs.apply(record, report)
+        elif record is None and salvage.recover(self._store, self._jobs, report):
+            return
+        elif report.exit and ids.number_of(report.id):
+            self._store.after_commit(functools.partial(self._keeper.forget, report.id))
+
+    def _last_words(self, hook: Report) -> str:
+        if hook.exit is None:
+            return ""
+        return Log(self._store.state_dir, hook.id).last_words(_HOOK_MESSAGE_BYTES, lambda entry: entry.stream == 1)
+
+    def on_attached(self, state: KeeperState) -> None:
+        """Compare the keeper's whole state with the store, at once, so that no call sees a job that has ended."""
+        self._forget()
+        ended = [report for report in state.ended if not ids.is_probe(report.id)]
+        running = {child for child in state.running if not ids.is_probe(child)}
+        known = running | {report.id for report in ended}
+        ours, in_motion = self._children()
+        for child in running & in_motion:
+            self._keeper.ask_report(child)
+        with self._store.transaction():
+            if known != ours or salvage.is_pending(self._store):
+                for child in salvage.notice(self._store, known - ours) & running:
+                    self._keeper.ask_report(child)
+            for child in sorted(ours - known):
+                self._on_missing(child)
+            for report in ended:
+                self._take(report)
+        self._store.queue.alarm.ring()
+
+    def _children(self) -> tuple[set[str], set[str]]:
+        """All that the keeper should know, and those of them whose last report we may have missed."""
+        table = self._store.jobs
+        numbers, hooks = table.run_numbers(), table.hooks_in_flight()
+        by_state = {state: {ids.run_id(id, numbers.get(id, 1)) for id in table.ids(state)} for state in STARTED_STATES}
+        return hooks.union(*by_state.values()), hooks | by_state["starting"] | by_state["stopping"]
+
+    def _on_missing(self, child: str) -> None:
+        record = self._store.jobs.get(ids.job_of(child))
+        if record is None:
+            return
+        if not ids.is_hook(child):
+            self._jobs.apply(record, events.Missing(self._is_unused(record)))
+        elif record.run.chain and record.run.chain.child == child:
+            self._jobs.apply(record, events.HookMissing())
+
+    def _is_unused(self, record: Record) -> bool:
+        is_launching = record.run.launched and record.job.pid is None and not record.is_ending
+        return is_launching and self._runner.groups.of(record).is_empty()

@@ -1,0 +1,1 @@
+"""Reading logs. The keeper writes them."""

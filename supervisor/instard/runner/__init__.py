@@ -1,0 +1,1 @@
+"""What acts on processes: the typed client of the keeper, the cgroup of a run, and every launch."""

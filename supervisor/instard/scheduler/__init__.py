@@ -1,0 +1,1 @@
+"""Who starts next, where it runs, and why the others wait."""

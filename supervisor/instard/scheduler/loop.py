@@ -1,0 +1,84 @@
+"""Starts the jobs whose turn has come, and chooses where each runs."""
+
+import logging
+
+from instard.backend import Support
+from instard.config import model
+from instard.jobs.changes import Jobs
+from instard.model import ids
+from instard.model.events import Start
+from instard.model.job import Record
+from instard.runner import keeper_link
+from instard.runner.actions import Runner
+from instard.scheduler.queue import Queue
+from instard.store import Store
+from instard.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_BATCH = 16
+
+
+class Scheduler(Worker):
+    def __init__(self, store: Store, jobs: Jobs, queue: Queue, runner: Runner, config: model.Jobs) -> None:
+        self.queue = queue
+        self._store = store
+        self._jobs = jobs
+        self._keeper = runner.keeper
+        self._groups = runner.groups
+        self._config = config
+        self.alarm = store.queue.alarm
+
+    @property
+    def support(self) -> Support:
+        """What can be enforced on a job that starts now."""
+        return self._groups.trees.support
+
+    def step(self) -> None:
+        if not self._keeper.is_attached or self._keeper.is_congested:
+            self.alarm.clear()
+            self._store.notifier.subscribe(keeper_link.CHANGED, self.alarm.ring)
+            return
+        starts = self.queue.plan(_BATCH).starts
+        for number in starts:
+            record = self._store.jobs.get(str(number))
+            assert record
+            self.start(self._jobs.next_task(record) if record.job.array else record)
+        if len(starts) < _BATCH:  # The starts have rung the alarm, but they make room for nobody.
+            self.alarm.clear()
+
+    def on_failure(self, error: Exception) -> None:
+        log.error("cannot record the start of a job: %s; trying again", error)
+
+    def start(self, record: Record, gpus: list[str] | None = None) -> None:
+        """Also for what does not queue: a step, an instance, or a job that starts now. An instance brings its GPUs."""
+        self._jobs.apply(record, self._beside_its_job(record) if record.kind == "step" else self._place(record, gpus))
+
+    def _place(self, record: Record, gpus: list[str] | None) -> Start:
+        job, trees, reservations = record.job, self._groups.trees, self.queue.reservations
+        if gpus is None:
+            gpus = reservations.free_for_jobs()[: job.gpus] if job.gpus else []
+        grant = reservations.pool.grant(gpus, trees.support)
+        return Start(
+            tree=trees.current.key,
+            cgroup=self._path(trees.current.key, record),
+            rlimits=job.rlimits if job.service else self._config.rlimits | job.rlimits,
+            denied_devices=[*self._config.deny_devices, *grant.hidden] or None,
+            gpu_keys=grant.keys,
+            gpu_devices=grant.names,
+            gpu_env=grant.env,
+        )
+
+    def _beside_its_job(self, step: Record) -> Start:
+        job = self._store.jobs.get(step.job.parent or "")
+        assert job
+        return Start(
+            tree=job.run.tree,
+            cgroup=self._path(job.run.tree or "", step),
+            rlimits=self._config.rlimits | step.job.rlimits,
+            gpu_env=job.run.gpu_env,
+            oom_before=self._groups.of(job).usage().oom_kills,
+        )
+
+    def _path(self, tree: str, record: Record) -> str | None:
+        return self._groups.trees.group(tree, ids.cgroup_of(record), None).path

@@ -1,0 +1,46 @@
+"""What each run has used. It outlives the job's record."""
+
+from typing import Any, Literal
+
+from instard.model.job import Record
+from instard.store.database import Database
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def add(self, ended: Record) -> None:
+        job, run, usage = ended.job, ended.run, ended.job.usage
+        wall = run.exit.mono - run.started if run.exit and run.started and job.state != "lost" else 0
+        row = {
+            "finished_at": job.finished_at,
+            "uid": job.uid,
+            "user": job.user,
+            "name": job.name,
+            "state": job.state,
+            "wall_seconds": max(wall, 0),
+            "cpu_seconds": usage.cpu_seconds,
+            "peak_memory_bytes": usage.peak_memory_bytes,
+            "read_bytes": usage.read_bytes,
+            "write_bytes": usage.write_bytes,
+            "oom_kills": usage.oom_kills,
+        }
+        self._db.write(f"INSERT INTO ledger ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", *row.values())
+
+    def span(self) -> tuple[int, int]:
+        """The numbers of the first and the last row."""
+        first = self._db.value("SELECT min(rowid) FROM ledger")
+        last = self._db.value("SELECT max(rowid) FROM ledger")
+        return first or 0, last or 0
+
+    def sums(self, by: Literal["user", "name", "state"], rows: range, since: float, uid: int | None) -> list[Any]:
+        """For each key: the runs, wall and CPU seconds, the peak of memory, bytes read and written, and OOM kills."""
+        sql = f"""SELECT {by}, count(*), total(wall_seconds), total(cpu_seconds),
+                         ifnull(max(peak_memory_bytes), 0), total(read_bytes), total(write_bytes), total(oom_kills)
+                  FROM ledger WHERE rowid >= ? AND rowid < ? AND finished_at >= ? AND (? OR uid = ?) GROUP BY 1"""
+        return self._db.rows(sql, rows.start, rows.stop, since, uid is None, uid)
+
+    def prune(self, before: float, limit: int) -> None:
+        sql = "DELETE FROM ledger WHERE rowid < (SELECT min(rowid) + ? FROM ledger) AND finished_at < ?"
+        self._db.write(sql, limit, before)

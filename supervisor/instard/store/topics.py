@@ -1,0 +1,13 @@
+"""What the store announces after a commit."""
+
+ANY_FINISHED = "a job finished"
+EVENTS = "events"
+SERVICES = "services changed"
+
+
+def state_of(id: str) -> tuple[str, str]:
+    return ("state", id)
+
+
+def output_of(log: str) -> tuple[str, str]:
+    return ("output", log)

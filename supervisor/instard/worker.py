@@ -1,0 +1,42 @@
+"""What the daemon's loop gives turns to."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import trio
+
+
+class Alarm:
+    """When something is next due, by CLOCK_MONOTONIC. It may ring early, as the store has the truth, but never late."""
+
+    def __init__(self) -> None:
+        self.at = math.inf
+        self.on_set: Callable[[], None] = lambda: None
+
+    def set(self, when: float | None) -> None:
+        if when is not None and when < self.at:
+            self.at = when
+            self.on_set()
+
+    def ring(self) -> None:
+        self.set(0.0)
+
+    def clear(self) -> None:
+        self.at = math.inf
+
+
+class Worker(ABC):
+    alarm: Alarm
+
+    def resume(self, nursery: trio.Nursery) -> None:
+        """This generation has taken the writer's lock, so another may have changed anything in the store."""
+        self.alarm.ring()
+
+    @abstractmethod
+    def step(self) -> None:
+        """Do a bounded amount of work inside the turn's transaction, and set the alarm for the rest."""
+
+    @abstractmethod
+    def on_failure(self, error: Exception) -> None:
+        """Its step could not be committed, even alone. It gets another after a pause."""

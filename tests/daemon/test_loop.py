@@ -1,0 +1,84 @@
+"""A turn of the loop is one commit, and the replies follow it."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+
+from instard import linux
+from tests.support.harness import until
+
+# Notes each commit with the jobs that it adds, and fails those that hold a job called "unstorable".
+SPY = """
+import sqlite3
+from instard.store.database import Database
+
+def setup(context, write=Database.write):
+    def spy(self, sql, *parameters):
+        if sql == "COMMIT":
+            if self.value("SELECT 1 FROM jobs WHERE instr(CAST(body AS TEXT), 'unstorable')"):
+                raise sqlite3.OperationalError("database or disk is full")
+            with open(context.config_dir / "commits", "a") as file:
+                print(self.value("SELECT count(*) FROM jobs"), file=file)
+        return write(self, sql, *parameters)
+    Database.write = spy
+"""
+
+
+@pytest.fixture
+def node(idle):
+    idle.configure(idle.plugin("spy", SPY))
+    return idle.start()
+
+
+def in_one_turn(node, *calls):
+    """The daemon is stopped while the calls are sent, each on its own connection."""
+    with contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(node.raw()) for _ in calls]
+        for connection in connections:
+            connection.call("Status")
+        pid = node.status().pid  # This also empties epoll's list, which then has the calls in the order of sending.
+        os.kill(pid, signal.SIGSTOP)
+        until(lambda: linux.process_stat(pid)[0] == b"T")
+        for connection, (method, parameters) in zip(connections, calls, strict=True):
+            connection.send(method, parameters)
+        os.kill(pid, signal.SIGCONT)
+        return [each.receive() for each in connections]
+
+
+def submit(**more):
+    return "Submit", {"command": ["sleep", "600"], **more}
+
+
+def test_calls_that_come_together_share_a_commit_and_a_refused_one_leaves_nothing(node):
+    node.client.drain()
+    replies = in_one_turn(node, submit(), submit(now=True, key="k"), submit(), submit())
+    assert replies[1]["error"] == "io.instar.CannotStart"
+    assert sorted(each["parameters"]["id"] for each in replies if "error" not in each) == ["1", "2", "3"]
+    assert set((node.dir / "commits").read_text().split()) == {"0", "3"}
+    assert (node.status().cursor, node.status().jobs["queued"], node.sh("true", key="k")) == (4, 3, "4")
+
+
+def test_a_call_that_cannot_be_stored_fails_alone(node):
+    victim = node.running()
+    calls = submit(), submit(name="unstorable"), ("Cancel", {"id": victim.id}), ("Status", {}), submit()
+    replies = in_one_turn(node, *calls)
+    assert [each.get("error") for each in replies] == [None, "io.instar.Unavailable", None, None, None]
+    assert node.client.wait(victim.id).state == "cancelled"
+    until(lambda: node.status().jobs["running"] == 2)
+    assert {job.id for job in node.client.list_jobs().jobs} == {replies[n]["parameters"]["id"] for n in (0, 4)}
+
+
+def test_a_call_hears_of_what_a_later_call_in_its_turn_does(node):
+    node.running()
+    waiting, _ = in_one_turn(node, ("Drain", {"wait": True}), ("Undrain", {}))
+    assert waiting["error"] == "io.instar.Interrupted"
+
+
+def test_writes_sent_ahead_are_taken_in_order_even_if_the_caller_has_gone(node):
+    with node.raw() as raw:
+        for number in range(20):
+            raw.send("Submit", {"command": ["true"], "name": str(number)}, oneway=True)
+    until(lambda: node.status().jobs["succeeded"] == 20)
+    assert [job.name for job in node.client.list_jobs(all=True).jobs] == list(map(str, range(20)))

@@ -1,0 +1,205 @@
+"""Random wishes, exits, failures and crashes, against what must hold for every job."""
+
+import contextlib
+import itertools
+from collections import Counter, defaultdict
+
+import msgspec
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from instar.errors import CallError
+from instar.messages import Event
+from instard.config import model
+from instard.model import events, ids
+from instard.model.amounts import RESOURCES, needs
+from instard.model.states import ARRAY_MOVES, JOB_MOVES, STARTED_STATES
+from tests.support.simulation import Crash, Simulation
+
+EVERY_HOOK = [model.Hook(event, ["hook"], 20) for event in ("prolog", "epilog", "postsuspend", "preresume")]
+PICK = st.integers(0, 50)
+WISHES = st.sampled_from(
+    [
+        events.AskStop("cancelled", "cancelled by ann", 5),
+        events.AskStop("cancelled", "cancelled by ann", 0),
+        events.Requeue("requeued by ann", 5),
+        events.Release(0),
+        events.Suspend("ann", False),
+        events.Suspend("root", True),
+        events.Resume("a", True),
+        events.Resume("b", False),
+        events.Resume("c", True, force=True),
+    ]
+)
+
+
+class CommitFailed(Exception):
+    pass
+
+
+class Lives(RuleBasedStateMachine):
+    @initialize(hooks=st.sampled_from([[], EVERY_HOOK, EVERY_HOOK * 2]))
+    def begin(self, hooks):
+        self.node = Simulation(queue=model.Queue(cpus=2, memory=8), hooks=hooks, gpus=1)
+        self.machine, self.finished = self.node.machine, {}
+
+    @contextlib.contextmanager
+    def daemon(self):
+        try:
+            yield
+        except Crash:
+            self.node.restart()
+
+    def pick(self, number, among):
+        return among[number % len(among)] if among else None
+
+    def unfinished(self):
+        return [record for record in self.node.records() if not record.is_finished]
+
+    @rule(
+        options=st.sampled_from([{}, {"cpus": 1}, {"gpus": 1}, {"array": "0-2%2"}, {"hold": 30}, {"time_seconds": 9}]),
+        after=st.sampled_from([None, None, "after_ok", "after_any"]),
+        pick=PICK,
+        settles=st.booleans(),
+    )
+    def submit(self, options, after, pick, settles):
+        earlier = self.pick(pick, self.node.records())
+        if after and earlier and "hold" not in options:
+            options = {**options, after: [earlier.job.id]}
+        with self.daemon():
+            self.node.submit(**options)
+            if settles:
+                self.node.settle()
+
+    @rule(pick=PICK)
+    def submit_step(self, pick):
+        able = [each for each in self.unfinished() if each.kind in ("job", "task") and each.job.state == "running"]
+        if job := self.pick(pick, [each for each in able if not each.suspension and not each.run.exit]):
+            with self.daemon():
+                self.node.submit(step_of=job.job.id)
+
+    @rule(pick=PICK, wish=WISHES, settles=st.booleans())
+    def wish(self, pick, wish, settles):
+        record = self.pick(pick, self.unfinished())
+        if record is None or (record.kind == "step" and not isinstance(wish, events.AskStop)):
+            return
+        with self.daemon(), contextlib.suppress(CallError):
+            self.node.tell(record.job.id, wish)
+            if settles:
+                self.node.settle()
+
+    @rule(pick=PICK, status=st.sampled_from([0, 0, 256, 15, None]), leftover=st.booleans())
+    def a_process_ends(self, pick, status, leftover):
+        if child := self.pick(pick, self.machine.running()):
+            self.machine.end(child, status, leftover=leftover)
+
+    @rule()
+    def hooks_accept(self):
+        for child in filter(ids.is_hook, self.machine.running()):
+            self.machine.end(child, 0)
+        with self.daemon():
+            self.node.settle()
+
+    @rule(seconds=st.sampled_from([0, 0, 0.2, 3, 11]), turns=st.integers(1, 4))
+    def time_passes(self, seconds, turns):
+        self.machine.mono += seconds
+        with self.daemon():
+            for _ in range(turns):
+                self.node.turn()
+
+    @rule(actions=st.integers(0, 3))
+    def the_daemon_is_about_to_be_killed(self, actions):
+        self.machine.actions_left = actions
+
+    @rule(trouble=st.sampled_from(["handoff", "handoff", "reboot", "cgroups", "commit"]))
+    def trouble(self, trouble):
+        if trouble == "cgroups":
+            self.machine.cgroups_fail = not self.machine.cgroups_fail
+        elif trouble == "commit":
+            self.node.job_loop.on_reports(self.machine.take_reports())
+            with pytest.raises(CommitFailed), self.node.store.transaction():
+                self.node.step_workers()
+                raise CommitFailed
+        else:
+            if trouble == "reboot":
+                self.machine.reboot()
+            self.node.restart()
+
+    @invariant()
+    def nothing_runs_twice_or_is_terminated_twice(self):
+        assert set(self.machine.executed.values()) <= {1} and set(self.machine.terminated.values()) <= {1}
+
+    @invariant()
+    def the_books_match_the_records(self):
+        records, bookings = self.node.records(), self.node.store.bookings
+        started = [each for each in records if each.job.state in STARTED_STATES and not each.job.array]
+        assert bookings.booked() == {name: sum(needs(each.job).get(name, 0) for each in started) for name in RESOURCES}
+        assert bookings.gpu_users() == {key: each.job.id for each in started for key in each.run.gpu_keys}
+        counts = Counter(each.job.state for each in records if not each.job.array)
+        for array in (each.job for each in records if each.job.array):
+            without_record = array.array.tasks - sum(each.job.parent == array.id for each in records)
+            counts["cancelled" if self.node.record(array.id).stop else "queued"] += without_record
+        assert +Counter(bookings.counts()) == +counts
+        for record in records:
+            if record.is_finished:
+                assert self.finished.setdefault(record.job.id, record.job) == record.job
+
+    def teardown(self):
+        if not hasattr(self, "node"):
+            return
+        with contextlib.closing(self.node):
+            self.run_to_the_end()
+            self.the_books_match_the_records()
+            self.nothing_runs_twice_or_is_terminated_twice()
+            assert not self.machine.children and not self.machine.cgroups and not self.machine.frozen
+            assert self.node.store.facts.get("oldest_reader", int, 1) == 1
+            self.check_outcomes()
+            self.check_events()
+
+    def run_to_the_end(self):
+        """With no restart, so a record that forgot to ask for its next step stays unfinished."""
+        self.machine.actions_left, self.machine.cgroups_fail = None, False
+        for _ in range(100):
+            self.node.settle()
+            if not self.unfinished():
+                return
+            for child in self.machine.running():
+                self.machine.end(child, 0)
+            for array in (each for each in self.unfinished() if each.job.array and each.suspension):
+                self.node.tell(array.job.id, events.Resume("z", True))
+            self.machine.mono += 6
+        raise AssertionError(f"stuck: {self.unfinished()}")
+
+    def check_outcomes(self):
+        for record in self.node.records():
+            job, earlier = record.job, self.node.store.jobs.earlier_runs(record.job.id)
+            if job.state == "succeeded" and not job.array:
+                assert self.machine.statuses[ids.child_of(record)] == 0
+            if job.started_at is not None:
+                assert all(self.node.record(id).job.state == "succeeded" for id in job.after_ok)
+            if record.kind == "job":
+                assert [each.run.number for each in earlier] == list(range(1, record.run.number))
+
+    def check_events(self):
+        seen = defaultdict(list)
+        for _, _, body in self.node.store.events.after(0, -1):
+            job = msgspec.json.decode(body, type=Event).job
+            seen[job.id].append(job.state)
+        for record in self.node.records():
+            states, moves = seen[record.job.id], ARRAY_MOVES if record.job.array else JOB_MOVES
+            assert states[-1] == record.job.state
+            assert all(after == before or after in moves[before] for before, after in itertools.pairwise(states))
+            if record.job.pid and not record.stop:
+                assert "running" in states
+
+
+class ManyLives(Lives):
+    pass
+
+
+TestLives = Lives.TestCase
+TestLives.settings = settings(max_examples=40, stateful_step_count=40)
+TestManyLives = pytest.mark.long(ManyLives.TestCase)
+TestManyLives.settings = settings(max_examples=150, stateful_step_count=70)
