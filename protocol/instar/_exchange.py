@@ -10,7 +10,7 @@ import json
 import os
 import time
 
-from instar.errors import CallError, ConnectionLost, NoDaemon, ProtocolError
+from instar.errors import ConnectionLost, NoDaemon, ProtocolError, from_reply
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Exchange:
         self._failing_since = None
         self.finished = not reply.get("continues")
         if "error" in reply:
-            raise CallError(reply["error"], parameters)
+            raise from_reply(reply["error"], parameters)
         self.reusable = self.finished
         if "cursor" in parameters:
             self._parameters["cursor"] = parameters["cursor"]

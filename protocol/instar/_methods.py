@@ -2,6 +2,7 @@
 
 from msgspec import Struct, defstruct
 
+from instar import errors
 from instar import messages as m
 from instar._exchange import INTERFACE
 from instar._idl import describe
@@ -40,39 +41,27 @@ METHODS: dict[str, tuple[type[Struct], type[Struct]]] = {
     "Shutdown": (m.ShutdownRequest, m.Stopped),
 }
 
-_ID: list[tuple[str, type]] = [("id", str)]
-_ERRORS: dict[str, tuple[str, list[tuple[str, type]]]] = {
-    "NoSuchJob": ("It never existed, or has been pruned.", _ID),
-    "NoSuchService": ("It is not in the applied config.", [("name", str)]),
-    "NotReady": ("An instance did not get ready, so the change was rolled back.", []),
-    "KeyConflict": ("The key was used for another request.", _ID),
-    "WrongState": ("That cannot be done to the job as it is now.", _ID),
-    "Rejected": ("A preresume hook did not accept, and the job stays suspended.", _ID),
-    "VoteExpired": ("The vote is too old, used or void.", _ID),
-    "CannotStart": ("There is no room for it now, or there never will be.", []),
-    "InvalidRequest": ("The parameters have the right types, and make no sense.", []),
-    "PermissionDenied": ("See [access] in the config.", []),
-    "NotEnforceable": ("A limit cannot be enforced on this node.", []),
-    "LimitExceeded": ("It goes beyond a maximum, which the message names.", []),
-    "CursorExpired": ("Those events are gone; list the jobs anew.", [("oldest", int)]),
-    "RolledBack": (
-        "The reconfigure failed, and generation serves.",
-        [("generation", int), ("phase", str), ("reason", str)],
-    ),
-    "Unavailable": ("The daemon is stopping, or cannot write its store. Nothing was changed.", []),
-    "Interrupted": ("Something else cut the call short.", []),
-    "InternalError": ("A bug; the daemon's log has more.", []),
+# What an error carries besides its message.
+_DETAILS: dict[type[errors.CallError], list[tuple[str, type]]] = {
+    errors.NoSuchJob: [("id", str)],
+    errors.NoSuchService: [("name", str)],
+    errors.KeyConflict: [("id", str)],
+    errors.WrongState: [("id", str)],
+    errors.Rejected: [("id", str)],
+    errors.VoteExpired: [("id", str)],
+    errors.CursorExpired: [("oldest", int)],
+    errors.RolledBack: [("generation", int), ("phase", str), ("reason", str)],
 }
 
 
 def description() -> str:
-    errors = {
-        name: defstruct(name, [*fields, ("message", str)], namespace={"__doc__": meaning})
-        for name, (meaning, fields) in _ERRORS.items()
-    }
+    refusals = {}
+    for kind in errors._OF_INSTAR:
+        fields = [*_DETAILS.get(kind, []), ("message", str)]
+        refusals[kind.__name__] = defstruct(kind.__name__, fields, namespace={"__doc__": kind.__doc__})
     preface = (
         "# Jobs, events and reconfigures of an instar node.\n"
         "# A byte that is not UTF-8 travels as NUL and two hex digits. For clients that cannot read that, such as\n"
         f"# varlinkctl, every method also takes {ESCAPE_BYTES}: true, and then answers with \\x and the digits.\n"
     )
-    return preface + describe(INTERFACE, METHODS, errors)
+    return preface + describe(INTERFACE, METHODS, refusals)

@@ -10,7 +10,7 @@ import socket
 import tempfile
 import weakref
 
-from instar.errors import CallError, NoDaemon
+from instar.errors import NoDaemon, from_reply
 
 _HELLO = b'{"method":"org.varlink.service.GetInfo"}\0'
 SSH_OPTIONS = (
@@ -87,7 +87,7 @@ class Tunnel:
             return False
         if (start := self._received.rfind(b'{"error"')) >= 0:
             reply = json.loads(self._received[start:-1])
-            raise CallError(reply["error"], reply.get("parameters"))
+            raise from_reply(reply["error"], reply.get("parameters"))
         return True
 
     def _failure(self) -> OSError:
