@@ -24,7 +24,8 @@ def parse_env(data: bytes) -> dict[str, str]:
     position = 0
 
     def error(problem: str) -> ValueError:
-        return ValueError(f"line {text.count(chr(10), 0, position) + 1}: {problem}")
+        line = text.count("\n", 0, position) + 1
+        return ValueError(f"line {line}: {problem}")
 
     while position < len(text):
         if blank := _BLANK.match(text, position):
@@ -40,11 +41,13 @@ def parse_env(data: bytes) -> dict[str, str]:
             value = quoted[2] if quoted[1] is None else re.sub(r"\\(.)", _unescape, quoted[1], flags=re.DOTALL)
             end = rest.end()
         else:
-            end = text.find("\n", name.end()) + 1 or len(text)
+            newline = text.find("\n", name.end())
+            end = len(text) if newline < 0 else newline + 1
             value = re.split(r"[ \t]#", name[2] + text[name.end() : end])[0].strip(" \t\n")
         if "\0" in value:
             raise error(f"{name[1]} holds a NUL character")
-        env[name[1]], position = value, end
+        env[name[1]] = value
+        position = end
     return env
 
 

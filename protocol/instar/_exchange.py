@@ -41,7 +41,8 @@ class Exchange:
     def request(self) -> bytes:
         """The bytes that start the call, or resume it after the last reply that was taken."""
         self._unparsed.clear()
-        self._sent, self._connected_at = self._sent + 1, time.monotonic()
+        self._sent += 1
+        self._connected_at = time.monotonic()
         call: dict[str, Any] = {"method": self._method, "parameters": self._parameters}
         if self.more:
             call["more"] = True
@@ -60,7 +61,8 @@ class Exchange:
 
     def next_reply(self) -> dict[str, Any] | None:
         """None if more bytes are needed."""
-        if (end := self._unparsed.find(0)) < 0:
+        end = self._unparsed.find(0)
+        if end < 0:
             return None
         frame = self._unparsed[:end]
         del self._unparsed[: end + 1]

@@ -13,6 +13,7 @@ import weakref
 from instar.errors import NoDaemon, from_reply
 
 _HELLO = b'{"method":"org.varlink.service.GetInfo"}\0'
+_LAST_WORDS_BYTES = 2000
 SSH_OPTIONS = (
     "-T",
     "-oConnectTimeout=10",
@@ -58,14 +59,17 @@ class Tunnel:
     def __init__(self, command: list[str]) -> None:
         self.sock, theirs = socket.socketpair()
         self.sock.send(_HELLO)
+        self._received = b""
         with tempfile.TemporaryFile() as file:
-            self._stderr, self._received = os.dup(file.fileno()), b""
+            self._stderr = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._stderr)
         streams = [
-            (os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate((theirs.fileno(), theirs.fileno(), self._stderr))
+            (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+            (os.POSIX_SPAWN_DUP2, theirs.fileno(), 1),
+            (os.POSIX_SPAWN_DUP2, self._stderr, 2),
         ]
         with theirs:
-            try:  # It must outlive a Ctrl-C, which `run` passes on through it, yet keep the terminal for prompts.
+            try:  # ssh must outlive a Ctrl-C, which `run` passes on through it, yet keep the terminal for prompts.
                 self._pid = os.posix_spawnp(
                     command[0], command, os.environ, file_actions=streams, setsigmask=(signal.SIGINT, signal.SIGQUIT)
                 )
@@ -85,23 +89,26 @@ class Tunnel:
         self._received = self._received[-(1 << 16) :] + data
         if not data.endswith(b"\0"):
             return False
-        if (start := self._received.rfind(b'{"error"')) >= 0:
+        start = self._received.rfind(b'{"error"')
+        if start >= 0:
             reply = json.loads(self._received[start:-1])
             raise from_reply(reply["error"], reply.get("parameters"))
         return True
 
     def _failure(self) -> OSError:
-        with contextlib.suppress(ChildProcessError):  # It has closed its streams, and its last words come now.
+        with contextlib.suppress(ChildProcessError):  # ssh may still write why it failed until it exits.
             os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
-        said = os.pread(self._stderr, 2000, max(os.fstat(self._stderr).st_size - 2000, 0)).decode(errors="replace")
-        return ConnectionError(
-            0, explain(said.replace("\r", "").strip().removeprefix("instar: ") or "ssh ended without a word")
-        )
+        start = max(os.fstat(self._stderr).st_size - _LAST_WORDS_BYTES, 0)
+        said = os.pread(self._stderr, _LAST_WORDS_BYTES, start).decode(errors="replace")
+        said = said.replace("\r", "").strip().removeprefix("instar: ")
+        return ConnectionError(0, explain(said or "ssh ended without a word"))
 
 
 def explain(said: str) -> str:
     is_absent = re.search("(?m)not found$|No such file or directory$", said) and "no daemon" not in said
-    return said + "; set INSTAR_REMOTE to the path of instar on the node" * bool(is_absent and "ssh:" not in said)
+    if is_absent and "ssh:" not in said:
+        return f"{said}; set INSTAR_REMOTE to the path of instar on the node"
+    return said
 
 
 def _end(pid: int, parent: int) -> None:

@@ -78,7 +78,8 @@ def format_duration(seconds: float) -> str:
         return f"{max(seconds * 1000, 0.01):.3g}ms"
     if seconds < 10:
         return f"{max(seconds, 0):.3g}s"
-    left, parts = round(seconds), list[str]()
+    left = round(seconds)
+    parts: list[str] = []
     for unit in "dhms":
         count, left = divmod(left, int(_SECONDS[unit]))
         if count or parts:
