@@ -42,6 +42,7 @@ bench: $(READY)
 
 interface: $(READY)
 	$(BIN)/python -c 'from instar._methods import description as d; print(d(), end="")' >protocol/instar/io.instar.varlink
+	$(BIN)/python tools/make_clients.py
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

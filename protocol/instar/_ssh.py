@@ -82,6 +82,8 @@ class Tunnel:
         """Reads once. Whatever a login script prints before the answer is skipped."""
         try:
             data = self.sock.recv(1 << 16)
+        except BlockingIOError:
+            return False
         except ConnectionError:
             data = b""
         if not data:

@@ -1,18 +1,18 @@
-"""The trio client: `instar.client.Client`, awaited."""
+# `make interface` writes this file from tools/client_template.py and messages.py. Edit those.
+"""The client for trio and asyncio: `instar.client.Client`, awaited.
 
-import base64
+An option that is None is not sent.
+"""
+
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any, Self
-
-import trio
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Literal, Self, Unpack
 
 from instar import messages as m
-from instar._exchange import RECONNECT_SECONDS, Exchange
-from instar._places import ShortAddress
-from instar._ssh import Tunnel
-from instar._typed import Argument, parse, place, submission, wire
+from instar._async_channel import AsyncChannel
+from instar._exchange import RECONNECT_SECONDS
+from instar._typed import Argument, Environment, Many, NoOthers, deadlines, parse, place, wire
 
 
 class AsyncClient:
@@ -29,11 +29,16 @@ class AsyncClient:
         host: str | None = None,
         reconnect_seconds: float = RECONNECT_SECONDS,
     ) -> None:
-        self._place = place(socket, dir, host)
-        self._path = self._place if isinstance(self._place, str) else self._place.host
-        self._patience = reconnect_seconds
-        self._idle: trio.socket.SocketType | None = None
-        self._seen_daemon = False
+        """Finds the daemon as the `instar` command does, and connects at the first call.
+
+        Args:
+            socket: The daemon's socket.
+            dir: The folder that was given to `instard --dir`.
+            host: The node to reach through ssh.
+            reconnect_seconds: If the daemon dies, a call tries this long to resume. Nothing runs twice, and no
+                stream has a gap.
+        """
+        self._channel = AsyncChannel(place(socket, dir, host), reconnect_seconds)
 
     async def __aenter__(self) -> Self:
         return self
@@ -42,90 +47,394 @@ class AsyncClient:
         await self.aclose()
 
     async def aclose(self) -> None:
-        if self._idle:
-            self._idle.close()
-            self._idle = None
-        await trio.lowlevel.checkpoint()
+        """Close the connection that is kept between calls."""
+        await self._channel.aclose()
 
-    async def call(self, method: str, /, **parameters: Any) -> dict[str, Any]:
+    async def call(self, method: str, /, **parameters: object) -> dict[str, Any]:
         """Any method, a plugin's too, with its parameters named as on the wire."""
-        (reply,) = [reply async for reply in self._replies(method, parameters, more=False)]
-        return reply
+        return await self._channel.call(method, **parameters)
 
     async def status(self) -> m.Status:
+        """The daemon's versions, job counts and free resources."""
         return parse(await self.call("Status"), m.Status)
 
-    async def submit(self, command: Sequence[Argument], **options: Any) -> str:
-        return parse(await self.call("Submit", **submission(command, options)), m.Submitted).id
+    async def submit(
+        self,
+        command: Sequence[Argument],
+        *,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        key: str | None = None,
+        cwd: Argument | None = None,
+        env: Environment | None = None,
+        base_env: Environment | None = None,
+        umask: int | None = None,
+        user: str | None = None,
+        output: Argument | None = None,
+        error: Argument | None = None,
+        nice: int | None = None,
+        gpus: int | None = None,
+        array: str | None = None,
+        after_any: Many[str] | None = None,
+        after_ok: Many[str] | None = None,
+        in_job: str | None = None,
+        now: bool | None = None,
+        warn_signal: int | None = None,
+        warn_seconds: float | None = None,
+        part: m.Part | Mapping[str, object] | None = None,
+        attached: bool | None = None,
+        stdin: bool | None = None,
+        terminal: m.Terminal | Mapping[str, object] | None = None,
+        inherit: Many[Literal["rlimits", "groups", "nice"]] | None = None,
+        rlimits: Mapping[str, str | int] | None = None,
+        priority: int | None = None,
+        time_seconds: float | None = None,
+        unlimited_time: bool | None = None,
+        memory_bytes: int | None = None,
+        swap_bytes: int | None = None,
+        cpus: float | None = None,
+        cpuset: str | None = None,
+        max_pids: int | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> str:
+        """Queue a job, and return its id.
+
+        Args:
+            command: The program and its arguments. No shell reads them.
+            name: By default, the program's name.
+            labels: Names and values to find the job by.
+            key: A retry key: the same key returns the same id, and starts nothing.
+            cwd: An absolute path. By default, its user's home.
+            env: Variables to set, over the defaults and `base_env`.
+            base_env: An environment to start from. It may differ between two calls with one key.
+            umask: By default, 0o022.
+            user: Run it as this user. For admins only.
+            output: A file for stdout, in place of its log. %j is the id, and %a the array index.
+            error: The same for stderr. By default, it goes with `output`.
+            nice: By default, 0. Less is for admins only.
+            gpus: How many GPUs to book.
+            array: Run a task for each of these indices, as in "0-999%16", "1,5,7" or "0-100:10".
+            after_any: Start once these jobs have ended.
+            after_ok: Start once these jobs have succeeded, and be cancelled if one does not.
+            in_job: Run as a step of that job, inside its cgroup and limits.
+            now: Start at once, or be refused.
+            warn_signal: The signal that warns it of its time limit.
+            warn_seconds: How long before the time limit to send `warn_signal`.
+            part: Make it this node's part of a job on several nodes.
+            attached: Make it wait for an attached reader of its log, rather than rotate unread output away.
+            stdin: Give it a stdin to write to, in place of /dev/null.
+            terminal: Give it a terminal of this size.
+            inherit: What it takes from the calling process, in place of a fixed default.
+            rlimits: Resource limits, as in {"nofile": "65536", "stack": "32M:unlimited"}.
+            priority: Higher starts first. Only admins raise it.
+            time_seconds: End the job once it has run this long.
+            unlimited_time: Have no time limit, whatever the node's default.
+            memory_bytes: The memory to book, and to hold the job to.
+            swap_bytes: The swap that it may use on top of its memory limit.
+            cpus: The CPUs to book, and to cap it to. Fractions work too.
+            cpuset: Run on these CPUs only, as in "0-3,8".
+            max_pids: The most processes and threads that it may have.
+        """
+        return parse(await self.call("Submit", **wire(m.SubmitRequest, locals())), m.Submitted).id
 
     async def release(self, id: str, rank: int) -> m.Job:
-        return parse(await self.call("Release", id=id, rank=rank), m.JobReply).job
+        """Start a part that is held. Returns once it runs."""
+        return parse(await self.call("Release", **wire(m.ReleaseRequest, locals())), m.JobReply).job
 
     async def get_job(self, id: str) -> m.Job:
-        return parse(await self.call("GetJob", id=id), m.JobReply).job
+        """The job as it is now."""
+        return parse(await self.call("GetJob", **wire(m.JobRequest, locals())), m.JobReply).job
 
-    async def list_jobs(self, **options: Any) -> m.JobPage:
-        return parse(await self.call("ListJobs", **wire(**options)), m.JobPage)
+    async def list_jobs(
+        self,
+        *,
+        all: bool | None = None,
+        states: Many[str] | None = None,
+        user: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+        tasks: bool | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> m.JobPage:
+        """One page of jobs, oldest first. `iter_jobs` goes through all pages.
 
-    async def wait(self, id: str) -> m.Job:
-        return parse(await self.call("Wait", id=id), m.JobReply).job
+        Args:
+            all: Finished jobs too.
+            states: Only jobs in these states.
+            user: Only the jobs of this user name or uid.
+            labels: Only jobs that have all of these labels.
+            after: The `next` of the page before.
+            limit: The most jobs in the page: 200 by default, and up to 1,000.
+            tasks: An array's tasks too, once they have left the queue.
+        """
+        return parse(await self.call("ListJobs", **wire(m.ListJobsRequest, locals())), m.JobPage)
 
-    async def cancel(self, id: str, **options: Any) -> m.Job:
-        return parse(await self.call("Cancel", **wire(id=id, **options)), m.JobReply).job
+    async def iter_jobs(
+        self,
+        *,
+        page_size: int | None = None,
+        all: bool | None = None,
+        states: Many[str] | None = None,
+        user: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        tasks: bool | None = None,
+    ) -> AsyncGenerator[m.Job, None]:
+        """Each job once, oldest first, as it was when its page was fetched. Those added meanwhile come last.
 
-    async def signal(self, id: str, signal: int, **options: Any) -> m.Job:
-        return parse(await self.call("Signal", **wire(id=id, signal=signal, **options)), m.JobReply).job
+        Args:
+            page_size: How many jobs to fetch at a time, up to 1,000.
+            all: Finished jobs too.
+            states: Only jobs in these states.
+            user: Only the jobs of this user name or uid.
+            labels: Only jobs that have all of these labels.
+            tasks: An array's tasks too, once they have left the queue.
+        """
+        parameters = wire(m.ListJobsRequest, locals(), limit=page_size, after=None)
+        while True:
+            page = parse(await self.call("ListJobs", **parameters), m.JobPage)
+            for job in page.jobs:
+                yield job
+            if page.next is None:
+                return
+            parameters["after"] = page.next
 
-    async def update(self, id: str, **options: Any) -> m.Job:
-        return parse(await self.call("Update", **wire(id=id, **options)), m.JobReply).job
+    async def wait(self, id: str, *, timeout: float | None = None) -> m.Job:
+        """Return the job once it has finished.
+
+        Args:
+            timeout: Raise `TimedOut` after this many seconds, and leave the job alone. 0 looks once.
+        """
+        parameters = wire(m.JobRequest, locals())
+        if timeout is None:
+            return parse(await self.call("Wait", **parameters), m.JobReply).job
+        to_answer, to_finish = deadlines(self._channel, timeout, f"job {id} has not finished")
+        job = parse(await self._channel.call("GetJob", to_answer, id=id), m.JobReply).job
+        if job.state in m.FINAL_STATES:
+            return job
+        return parse(await self._channel.call("Wait", to_finish, **parameters), m.JobReply).job
+
+    async def cancel(
+        self, id: str, *, grace_seconds: float | None = None, hang_up: bool | None = None, **unchecked: Unpack[NoOthers]
+    ) -> m.Job:
+        """Send SIGTERM to every process of a job, and SIGKILL after the grace. Returns at once.
+
+        Args:
+            grace_seconds: The time between SIGTERM and SIGKILL. By default, jobs.grace in the config.
+            hang_up: Send SIGHUP after the SIGTERM, which an interactive shell ignores.
+        """
+        return parse(await self.call("Cancel", **wire(m.CancelRequest, locals())), m.JobReply).job
+
+    async def signal(
+        self, id: str, signal: int, *, all: bool | None = None, key: str | None = None, **unchecked: Unpack[NoOthers]
+    ) -> m.Job:
+        """Signal a job's main process.
+
+        Args:
+            all: Signal every process of the job.
+            key: A retry key: the same key signals only once.
+        """
+        return parse(await self.call("Signal", **wire(m.SignalRequest, locals())), m.JobReply).job
+
+    async def update(
+        self,
+        id: str,
+        *,
+        priority: int | None = None,
+        time_seconds: float | None = None,
+        unlimited_time: bool | None = None,
+        memory_bytes: int | None = None,
+        swap_bytes: int | None = None,
+        cpus: float | None = None,
+        cpuset: str | None = None,
+        max_pids: int | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> m.Job:
+        """Change the limits of an unfinished job. Those that are left out stay as they are.
+
+        Args:
+            priority: Higher starts first. Only admins raise it.
+            time_seconds: End the job once it has run this long.
+            unlimited_time: Have no time limit, whatever the node's default.
+            memory_bytes: The memory to book, and to hold the job to.
+            swap_bytes: The swap that it may use on top of its memory limit.
+            cpus: The CPUs to book, and to cap it to. Fractions work too.
+            cpuset: Run on these CPUs only, as in "0-3,8".
+            max_pids: The most processes and threads that it may have.
+        """
+        return parse(await self.call("Update", **wire(m.UpdateRequest, locals())), m.JobReply).job
 
     async def suspend(self, id: str) -> m.Suspended:
-        return parse(await self.call("Suspend", id=id), m.Suspended)
+        """Freeze every process of a job."""
+        return parse(await self.call("Suspend", **wire(m.JobRequest, locals())), m.Suspended)
 
-    async def resume(self, id: str, **options: Any) -> m.Job:
-        return parse(await self.call("Resume", **wire(id=id, **options)), m.JobReply).job
+    async def resume(
+        self,
+        id: str,
+        *,
+        force: bool | None = None,
+        vote: str | None = None,
+        key: str | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> m.Job:
+        """Run the preresume hooks, and thaw the job if all accept.
 
-    async def vote_resume(self, id: str, **options: Any) -> m.Vote:
-        return parse(await self.call("VoteResume", **wire(id=id, **options)), m.Vote)
+        Args:
+            force: Skip the hooks. For admins only.
+            vote: An earlier vote, which stands in for running the hooks again.
+            key: A retry key: the same key returns the same verdict.
+        """
+        return parse(await self.call("Resume", **wire(m.ResumeRequest, locals())), m.JobReply).job
 
-    async def input(self, id: str, data: bytes, *, offset: int, **options: Any) -> m.InputTaken:
-        encoded = base64.b64encode(data).decode()
-        return parse(await self.call("Input", **wire(id=id, data=encoded, offset=offset, **options)), m.InputTaken)
+    async def vote_resume(self, id: str, *, key: str | None = None, **unchecked: Unpack[NoOthers]) -> m.Vote:
+        """Run the preresume hooks, and leave the job suspended.
 
-    async def drain(self, **options: Any) -> m.Drained:
-        return parse(await self.call("Drain", **wire(**options)), m.Drained)
+        Args:
+            key: A retry key: the same key returns the same verdict.
+        """
+        return parse(await self.call("VoteResume", **wire(m.VoteRequest, locals())), m.Vote)
+
+    async def input(
+        self,
+        id: str,
+        data: bytes,
+        *,
+        offset: int,
+        close: bool | None = None,
+        terminal: m.Terminal | Mapping[str, object] | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> m.InputTaken:
+        """Write to a job's stdin. Go on from the reply's offset, which may be short of the end of `data`.
+
+        Args:
+            offset: Where `data` starts in the whole input, so that sending it again writes nothing twice.
+            data: Up to 64 KiB.
+            close: End the input once all of `data` is written.
+            terminal: A new size for the job's terminal.
+        """
+        return parse(await self.call("Input", **wire(m.InputRequest, locals())), m.InputTaken)
+
+    async def drain(
+        self,
+        *,
+        timeout: float | None = None,
+        reason: str | None = None,
+        wait: bool | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> m.Drained:
+        """Start no more jobs.
+
+        Args:
+            timeout: With `wait`, raise `TimedOut` if jobs still run after this many seconds. The node stays drained.
+            reason: Shown for each job that waits.
+            wait: Return only once no job runs.
+        """
+        parameters = wire(m.DrainRequest, locals())
+        if timeout is None:
+            return parse(await self.call("Drain", **parameters), m.Drained)
+        to_answer, to_finish = deadlines(self._channel, timeout, "jobs still run")
+        waits = parameters.pop("wait", False)
+        drained = parse(await self._channel.call("Drain", to_answer, **parameters), m.Drained)
+        if not waits or not drained.jobs_left:
+            return drained
+        return parse(await self._channel.call("Drain", to_finish, wait=waits, **parameters), m.Drained)
 
     async def undrain(self) -> None:
+        """Start jobs again."""
         await self.call("Undrain")
 
     async def list_services(self, *names: str) -> list[m.Service]:
-        return parse(await self.call("ListServices", names=names), m.Services).services
+        """These services, or all of them."""
+        return parse(await self.call("ListServices", **wire(m.ListServicesRequest, locals())), m.Services).services
 
-    async def start_services(self, *names: str, **options: Any) -> list[m.Service]:
-        return parse(await self.call("StartServices", **wire(names=names, **options)), m.Services).services
+    async def start_services(
+        self, *names: str, key: str | None = None, **unchecked: Unpack[NoOthers]
+    ) -> list[m.Service]:
+        """Start all of them or none. Returns once they are ready.
 
-    async def stop_services(self, *names: str, **options: Any) -> list[m.Service]:
-        return parse(await self.call("StopServices", **wire(names=names, **options)), m.Services).services
+        Args:
+            key: A retry key: the same key returns the same verdict.
+        """
+        return parse(await self.call("StartServices", **wire(m.ServicesRequest, locals())), m.Services).services
 
-    async def restart_services(self, *names: str, **options: Any) -> list[m.Service]:
-        return parse(await self.call("RestartServices", **wire(names=names, **options)), m.Services).services
+    async def stop_services(
+        self, *names: str, key: str | None = None, **unchecked: Unpack[NoOthers]
+    ) -> list[m.Service]:
+        """Returns once they have stopped.
 
-    async def scale_service(self, name: str, instances: int, **options: Any) -> list[m.Service]:
-        return parse(
-            await self.call("ScaleService", **wire(name=name, instances=instances, **options)), m.Services
-        ).services
+        Args:
+            key: A retry key: the same key returns the same verdict.
+        """
+        return parse(await self.call("StopServices", **wire(m.ServicesRequest, locals())), m.Services).services
+
+    async def restart_services(
+        self, *names: str, key: str | None = None, **unchecked: Unpack[NoOthers]
+    ) -> list[m.Service]:
+        """Restart all of them or none. Returns once they are ready.
+
+        Args:
+            key: A retry key: the same key returns the same verdict.
+        """
+        return parse(await self.call("RestartServices", **wire(m.ServicesRequest, locals())), m.Services).services
+
+    async def scale_service(
+        self, name: str, instances: int, *, key: str | None = None, **unchecked: Unpack[NoOthers]
+    ) -> list[m.Service]:
+        """Returns once the service has that many instances.
+
+        Args:
+            key: A retry key: the same key returns the same verdict.
+        """
+        return parse(await self.call("ScaleService", **wire(m.ScaleRequest, locals())), m.Services).services
 
     async def list_processes(self, id: str) -> list[m.Process]:
-        return parse(await self.call("ListProcesses", id=id), m.Processes).processes
+        """The processes that a job has now."""
+        return parse(await self.call("ListProcesses", **wire(m.JobRequest, locals())), m.Processes).processes
 
-    async def get_usage(self, **options: Any) -> list[m.UsageRow]:
-        return parse(await self.call("GetUsage", **wire(**options)), m.UsageReport).rows
+    async def get_usage(
+        self,
+        *,
+        since_seconds: float | None = None,
+        by: Literal["user", "name", "state"] | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> list[m.UsageRow]:
+        """Sum the finished jobs: everyone's for admins, else the caller's.
+
+        Args:
+            since_seconds: Only jobs that finished this recently.
+            by: What each row stands for. By default, a user.
+        """
+        return parse(await self.call("GetUsage", **wire(m.UsageRequest, locals())), m.UsageReport).rows
 
     async def doctor(self) -> list[m.Finding]:
+        """What this node can enforce, and what is wrong with it."""
         return parse(await self.call("Doctor"), m.Diagnosis).findings
 
-    async def logs(self, id: str, **options: Any) -> AsyncGenerator[m.LogChunk, None]:
-        async with contextlib.aclosing(self._replies("Logs", wire(id=id, **options), more=True)) as replies:
+    async def logs(
+        self,
+        id: str,
+        *,
+        stream: Literal["stdout", "stderr", "both"] | None = None,
+        follow: bool | None = None,
+        cursor: str | None = None,
+        tail: int | None = None,
+        since_at: float | None = None,
+        timestamps: bool | None = None,
+        attached: bool | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> AsyncGenerator[m.LogChunk, None]:
+        """The output of a job, a service or an instance.
+
+        Args:
+            stream: By default, stdout.
+            follow: Go on until the job ends.
+            cursor: Go on after the chunk that had this cursor.
+            tail: Without a cursor, start this many lines from the end.
+            since_at: Start at this Unix time.
+            timestamps: Put what was written at different times in different chunks.
+            attached: Be the reader that an attached job waits for.
+        """
+        async with contextlib.aclosing(self._channel.stream("Logs", **wire(m.LogsRequest, locals()))) as replies:
             async for reply in replies:
                 if reply.get("data") or reply.get("gap"):
                     yield parse(reply, m.LogChunk)
@@ -133,71 +442,51 @@ class AsyncClient:
     async def events(self, cursor: int | None = None) -> AsyncGenerator[m.Event, None]:
         """Every event after `cursor`, or after the first read."""
         start = (await self.status()).cursor if cursor is None else cursor
-        async with contextlib.aclosing(self._replies("Events", {"cursor": start}, more=True)) as replies:
+        async with contextlib.aclosing(self._channel.stream("Events", cursor=start)) as replies:
             async for reply in replies:
                 yield parse(reply, m.Event)
 
-    async def reconfigure(self, **options: Any) -> m.Reconfigured:
-        return parse(await self.call("Reconfigure", **wire(**options)), m.Reconfigured)
+    async def reconfigure(
+        self,
+        *,
+        dry_run: bool | None = None,
+        if_changed: bool | None = None,
+        probation_seconds: float | None = None,
+        to: int | None = None,
+        key: str | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> m.Reconfigured:
+        """Hand over to a fresh daemon. Raises `RolledBack` if that fails.
 
-    async def history(self, **options: Any) -> list[m.Attempt]:
-        return parse(await self.call("History", **wire(**options)), m.History).attempts
+        Args:
+            dry_run: Load everything and return the changes, but apply nothing.
+            if_changed: Do nothing if the config, the plugins and the code are the same.
+            probation_seconds: How long the new daemon must stay healthy. By default, reconfigure.probation in the
+                config.
+            to: Apply the stored config of this generation.
+            key: A retry key: the same key returns the same verdict.
+        """
+        return parse(await self.call("Reconfigure", **wire(m.ReconfigureRequest, locals())), m.Reconfigured)
+
+    async def history(
+        self, *, limit: int | None = None, before: int | None = None, **unchecked: Unpack[NoOthers]
+    ) -> list[m.Attempt]:
+        """The latest starts and reconfigures, oldest first.
+
+        Args:
+            limit: The most attempts: 100 by default, and up to 1,000.
+            before: Only attempts before the one with this id.
+        """
+        return parse(await self.call("History", **wire(m.HistoryRequest, locals())), m.History).attempts
 
     async def metrics(self) -> str:
+        """The metrics, in Prometheus's text format."""
         return parse(await self.call("Metrics"), m.Metrics).text
 
     async def shutdown(self, *, kill: bool = False) -> m.Stopped:
-        return parse(await self.call("Shutdown", kill=kill), m.Stopped)
+        """Stop the daemon.
 
-    async def _replies(
-        self, method: str, parameters: dict[str, Any], *, more: bool
-    ) -> AsyncGenerator[dict[str, Any], None]:
-        exchange = Exchange(method, parameters, more=more, patience=self._patience)
-        while not exchange.finished:
-            sock, self._idle = self._idle, None
-            try:
-                sock = sock or await self._connect()
-                unsent = memoryview(exchange.request())
-                try:
-                    while unsent:
-                        unsent = unsent[await sock.send(unsent, trio.socket.MSG_NOSIGNAL) :]
-                except ConnectionError:
-                    exchange.not_sent()  # Read on: the daemon may have said why before it hung up.
-                while not exchange.finished:
-                    if (reply := exchange.next_reply()) is None:
-                        exchange.receive(await sock.recv(1 << 18))
-                    else:
-                        yield reply
-            except OSError as error:
-                await trio.sleep(exchange.retry_delay(error, self._path, seen_daemon=self._seen_daemon))
-            finally:
-                if exchange.reusable and self._idle is None:
-                    self._idle = sock
-                elif sock:
-                    sock.close()
-
-    async def _connect(self) -> trio.socket.SocketType:
-        if not isinstance(self._place, str):
-            return await self._dial(self._place.dial())
-        sock = trio.socket.socket(trio.socket.AF_UNIX)
-        try:
-            with ShortAddress(self._path) as address:
-                await sock.connect(address)
-            sock.getpeername()  # With a full backlog, connect returns although it did not connect.
-        except BaseException:
-            sock.close()
-            raise
-        self._seen_daemon = True
-        return sock
-
-    async def _dial(self, tunnel: Tunnel) -> trio.socket.SocketType:
-        try:
-            while True:
-                await trio.lowlevel.wait_readable(tunnel.sock)
-                if tunnel.is_open():
-                    break
-        except BaseException:
-            tunnel.sock.close()
-            raise
-        self._seen_daemon = True
-        return trio.socket.from_stdlib_socket(tunnel.sock)
+        Args:
+            kill: Also end every job and the keeper, and remove the cgroups.
+        """
+        return parse(await self.call("Shutdown", **wire(m.ShutdownRequest, locals())), m.Stopped)

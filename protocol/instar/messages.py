@@ -4,6 +4,8 @@ Replies ignore fields that they do not know, so an old client can read a newer d
 them, so an old daemon never ignores a limit. Times named `..._at` are Unix time. Arguments,
 environments and paths are wire text: see `instar.text`. `Reply`, `Request`, `LimitsRequest` and `Nothing`
 are private.
+
+The string below a request's field documents it in the clients, where `make interface` makes it a keyword.
 """
 
 from typing import Annotated, Literal
@@ -20,6 +22,8 @@ _Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 _Name = Annotated[str, Meta(min_length=1, max_length=256)]
 _Signal = Annotated[int, Meta(ge=1, le=64)]
 _Count = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
+_Text = Annotated[str, "wire text"]  # The clients also take bytes or a path for it.
+_Amount = Annotated[str, "amount"]  # The clients also take a number for it.
 
 
 class Reply(Struct, rename="camel"):
@@ -230,13 +234,21 @@ class Nothing(Request):
 
 class LimitsRequest(Request, kw_only=True):
     priority: Annotated[int, Meta(ge=-(10**6), le=10**6)] | None = None
+    """Higher starts first. Only admins raise it."""
     time_seconds: _Seconds | None = None
+    """End the job once it has run this long."""
     unlimited_time: bool = False
+    """Have no time limit, whatever the node's default."""
     memory_bytes: _Count | None = None
+    """The memory to book, and to hold the job to."""
     swap_bytes: _Count | None = None
+    """The swap that it may use on top of its memory limit."""
     cpus: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
+    """The CPUs to book, and to cap it to. Fractions work too."""
     cpuset: _Name | None = None
+    """Run on these CPUs only, as in "0-3,8"."""
     max_pids: Annotated[int, Meta(ge=1, le=4194304)] | None = None
+    """The most processes and threads that it may have."""
 
 
 class Terminal(Request):
@@ -259,32 +271,58 @@ class SubmitRequest(LimitsRequest):
     it takes from the calling process in place of a fixed default: rlimits, groups or nice. rlimits chooses
     some, as in {"nofile": "65536", "stack": "32M:unlimited"}."""
 
-    command: Annotated[list[str], Meta(min_length=1)]
+    command: Annotated[list[_Text], Meta(min_length=1)]
+    """The program and its arguments. No shell reads them."""
     name: _Name | None = None
+    """By default, the program's name."""
     labels: Annotated[dict[_Name, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)] = {}
+    """Names and values to find the job by."""
     key: _Name | None = None
-    cwd: str | None = None
-    env: dict[str, str] = {}
-    base_env: dict[str, str] = {}
+    """A retry key: the same key returns the same id, and starts nothing."""
+    cwd: _Text | None = None
+    """An absolute path. By default, its user's home."""
+    env: dict[_Text, _Text] = {}
+    """Variables to set, over the defaults and `base_env`."""
+    base_env: dict[_Text, _Text] = {}
+    """An environment to start from. It may differ between two calls with one key."""
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
+    """By default, 0o022."""
     user: _Name | None = None
-    output: str | None = None
-    error: str | None = None
+    """Run it as this user. For admins only."""
+    output: _Text | None = None
+    """A file for stdout, in place of its log. %j is the id, and %a the array index."""
+    error: _Text | None = None
+    """The same for stderr. By default, it goes with `output`."""
     nice: Annotated[int, Meta(ge=-20, le=19)] = 0
+    """By default, 0. Less is for admins only."""
     gpus: Annotated[int, Meta(ge=0, le=4096)] | None = None
+    """How many GPUs to book."""
     array: Annotated[str, Meta(max_length=4096)] | None = None
+    """Run a task for each of these indices, as in "0-999%16", "1,5,7" or "0-100:10"."""
     after_any: Annotated[list[_Name], Meta(max_length=1000)] = []
+    """Start once these jobs have ended."""
     after_ok: Annotated[list[_Name], Meta(max_length=1000)] = []
+    """Start once these jobs have succeeded, and be cancelled if one does not."""
     in_job: _Name | None = None
+    """Run as a step of that job, inside its cgroup and limits."""
     now: bool = False
+    """Start at once, or be refused."""
     warn_signal: _Signal | None = None
+    """The signal that warns it of its time limit."""
     warn_seconds: _Seconds | None = None
+    """How long before the time limit to send `warn_signal`."""
     part: Part | None = None
+    """Make it this node's part of a job on several nodes."""
     attached: bool = False
+    """Make it wait for an attached reader of its log, rather than rotate unread output away."""
     stdin: bool = False
+    """Give it a stdin to write to, in place of /dev/null."""
     terminal: Terminal | None = None
+    """Give it a terminal of this size."""
     inherit: Annotated[list[Literal["rlimits", "groups", "nice"]], Meta(max_length=16)] = []
-    rlimits: Annotated[dict[str, str], Meta(max_length=16)] = {}
+    """What it takes from the calling process, in place of a fixed default."""
+    rlimits: Annotated[dict[str, _Amount], Meta(max_length=16)] = {}
+    """Resource limits, as in {"nofile": "65536", "stack": "32M:unlimited"}."""
 
 
 class Submitted(Reply):
@@ -315,12 +353,19 @@ class ListJobsRequest(Request):
     left the queue."""
 
     all: bool = False
+    """Finished jobs too."""
     states: Annotated[list[str], Meta(max_length=32)] = []
+    """Only jobs in these states."""
     user: _Name | None = None
+    """Only the jobs of this user name or uid."""
     labels: Annotated[dict[str, str], Meta(max_length=64)] = {}
+    """Only jobs that have all of these labels."""
     after: _Name | None = None
+    """The `next` of the page before."""
     limit: Annotated[int, Meta(ge=1, le=1000)] = 200
+    """The most jobs in the page: 200 by default, and up to 1,000."""
     tasks: bool = False
+    """An array's tasks too, once they have left the queue."""
 
 
 class JobPage(Reply):
@@ -335,7 +380,9 @@ class CancelRequest(Request):
 
     id: _Name
     grace_seconds: _Seconds | None = None
+    """The time between SIGTERM and SIGKILL. By default, jobs.grace in the config."""
     hang_up: bool = False
+    """Send SIGHUP after the SIGTERM, which an interactive shell ignores."""
 
 
 class SignalRequest(Request):
@@ -344,7 +391,9 @@ class SignalRequest(Request):
     id: _Name
     signal: _Signal
     all: bool = False
+    """Signal every process of the job."""
     key: _Name | None = None
+    """A retry key: the same key signals only once."""
 
 
 class UpdateRequest(LimitsRequest):
@@ -364,8 +413,11 @@ class ResumeRequest(Request):
 
     id: _Name
     force: bool = False
+    """Skip the hooks. For admins only."""
     vote: _Name | None = None
+    """An earlier vote, which stands in for running the hooks again."""
     key: _Name | None = None
+    """A retry key: the same key returns the same verdict."""
 
 
 class VoteRequest(Request):
@@ -373,6 +425,7 @@ class VoteRequest(Request):
 
     id: _Name
     key: _Name | None = None
+    """A retry key: the same key returns the same verdict."""
 
 
 class Vote(Reply):
@@ -386,9 +439,13 @@ class InputRequest(Request):
 
     id: _Name
     offset: _Count = 0
+    """Where `data` starts in the whole input, so that sending it again writes nothing twice."""
     data: Annotated[bytes, Meta(max_length=65536)] = b""
+    """Up to 64 KiB."""
     close: bool = False
+    """End the input once all of `data` is written."""
     terminal: Terminal | None = None
+    """A new size for the job's terminal."""
 
 
 class InputTaken(Reply):
@@ -402,7 +459,9 @@ class DrainRequest(Request):
     """Start no more jobs. With wait, return once none runs."""
 
     reason: _Name | None = None
+    """Shown for each job that waits."""
     wait: bool = False
+    """Return only once no job runs."""
 
 
 class Drained(Reply):
@@ -424,7 +483,9 @@ class UsageRequest(Request):
     """Sum the jobs that finished in the last sinceSeconds: everyone's for admins, else the caller's."""
 
     since_seconds: _Seconds | None = None
+    """Only jobs that finished this recently."""
     by: Literal["user", "name", "state"] = "user"
+    """What each row stands for. By default, a user."""
 
 
 class UsageRow(Reply):
@@ -461,12 +522,19 @@ class LogsRequest(Request):
 
     id: _Name
     stream: Literal["stdout", "stderr", "both"] = "stdout"
+    """By default, stdout."""
     follow: bool = False
+    """Go on until the job ends."""
     cursor: _Name | None = None
+    """Go on after the chunk that had this cursor."""
     tail: _Count | None = None
+    """Without a cursor, start this many lines from the end."""
     since_at: Annotated[float, Meta(ge=0)] | None = None
+    """Start at this Unix time."""
     timestamps: bool = False
+    """Put what was written at different times in different chunks."""
     attached: bool = False
+    """Be the reader that an attached job waits for."""
 
 
 class LogChunk(Reply):
@@ -491,12 +559,14 @@ class ServicesRequest(Request):
 
     names: Annotated[list[_Name], Meta(min_length=1, max_length=1000)]
     key: _Name | None = None
+    """A retry key: the same key returns the same verdict."""
 
 
 class ScaleRequest(Request):
     name: _Name
     instances: Annotated[int, Meta(ge=0, le=MAX_INSTANCES)]
     key: _Name | None = None
+    """A retry key: the same key returns the same verdict."""
 
 
 class Services(Reply):
@@ -516,10 +586,15 @@ class ReconfigureRequest(Request):
     """Hand over to a fresh daemon, and return the verdict. The same key returns the same verdict."""
 
     dry_run: bool = False
+    """Load everything and return the changes, but apply nothing."""
     if_changed: bool = False
+    """Do nothing if the config, the plugins and the code are the same."""
     probation_seconds: _Seconds | None = None
+    """How long the new daemon must stay healthy. By default, reconfigure.probation in the config."""
     to: _Count | None = None
+    """Apply the stored config of this generation."""
     key: _Name | None = None
+    """A retry key: the same key returns the same verdict."""
 
 
 class Reconfigured(Reply):
@@ -535,7 +610,9 @@ class HistoryRequest(Request):
     """The latest starts and reconfigures, oldest first. before is the id of an attempt."""
 
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    """The most attempts: 100 by default, and up to 1,000."""
     before: _Count | None = None
+    """Only attempts before the one with this id."""
 
 
 class History(Reply):
@@ -550,6 +627,7 @@ class ShutdownRequest(Request):
     """Stop the daemon. With kill, also end every job and the keeper, and remove the cgroups."""
 
     kill: bool = False
+    """Also end every job and the keeper, and remove the cgroups."""
 
 
 class Stopped(Reply):
