@@ -2,22 +2,19 @@
 
 import base64
 import os
-import shutil
 import socket
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.harness import PATIENCE, ROOT, alive, free_port, hook, until
-from tests.support.installs import Environment, build_wheel, copy_source
+from tests.support.harness import PATIENCE, alive, free_port, hook, until
+from tests.support.installs import RELEASES, Environment, build_wheel, check_out, copy_source
 from tests.support.load import Load
 from tests.support.services import service
 
 pytestmark = pytest.mark.long
 
-# One released commit for each version of the stored formats.
-RELEASES = {1: "b434bb6a07700da280885f8b4e90ffecdc5fe8b1"}
 NEW = "99.0"
 GPU = '[gpus]\ndevices = ["/dev/full"]\nenforce = false\n'
 ANSWER = """
@@ -28,19 +25,6 @@ while True:
     with listener.accept()[0] as connection:
         connection.send(b"hi")
 """
-
-
-def check_out(commit, folder, repository=ROOT):
-    if shutil.which("git"):
-        archive = subprocess.run(["git", "archive", commit], cwd=repository, capture_output=True)
-        problem = archive.returncode and archive.stderr.decode().strip()
-    else:
-        problem = "git is not installed"
-    if problem:
-        give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
-        give_up(f"needs commit {commit[:7]} from the git history: {problem}")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip), ("true", pytest.fail)])
