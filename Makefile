@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n 3 --dist loadgroup --ignore tests/vm
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak test test-fast test-long test-vm vm-image lint format demo bench interface lock clean
+.PHONY: diagrams soak test test-fast test-long test-vm vm-image lint format demo bench interface lock clean
 
 test: $(READY)
 	$(PYTEST) -m 'not long'
@@ -31,6 +31,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tools/make_clients.py tools/make_diagrams.py
 	$(BIN)/lint-imports
 
 format: $(READY)
@@ -46,6 +47,9 @@ bench: $(READY)
 interface: $(READY)
 	$(BIN)/python -c 'from instar._methods import description as d; print(d(), end="")' >protocol/instar/io.instar.varlink
 	$(BIN)/python tools/make_clients.py
+
+diagrams: $(READY)
+	$(BIN)/python tools/make_diagrams.py
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

@@ -31,9 +31,9 @@ def instance(config=""):
             until(lambda: not Path(folder, "instar.sock").exists())
 
 
-def connect(folder):
+def connect(folder, name="instar.sock"):
     sock = socket.socket(socket.AF_UNIX)
-    sock.connect(str(folder / "instar.sock"))
+    sock.connect(str(folder / name))
     return sock
 
 

@@ -6,5 +6,5 @@ import platform
 import sys
 
 print(f"{os.cpu_count()} CPUs, Linux {platform.release()}, Python {platform.python_version()}")
-for name in sys.argv[1:] or ("pause", "reconfigure", "status", "batch", "size", "growth", "nodes"):
+for name in sys.argv[1:] or ("pause", "reconfigure", "status", "batch", "one_job", "size", "growth", "nodes"):
     importlib.import_module(name).main()

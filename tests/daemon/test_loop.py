@@ -82,3 +82,10 @@ def test_writes_sent_ahead_are_taken_in_order_even_if_the_caller_has_gone(node):
             raw.send("Submit", {"command": ["true"], "name": str(number)}, oneway=True)
     until(lambda: node.status().jobs["succeeded"] == 20)
     assert [job.name for job in node.client.list_jobs(all=True).jobs] == list(map(str, range(20)))
+
+
+def test_one_short_job_takes_four_commits_at_most(node):
+    node.finished("true")  # After this, the start has nothing more to record.
+    before = len((node.dir / "commits").read_text().split())
+    assert node.client.wait(node.client.submit(["true"])).state == "succeeded"
+    assert len((node.dir / "commits").read_text().split()) - before in (3, 4)  # Its start and exit may come together.

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -169,3 +170,16 @@ def test_the_tests_that_the_readme_names_exist():
 def test_a_varlinkctl_stream_in_the_manual_has_no_time_out():
     streams = re.findall(r"varlinkctl call .*--more.*", "".join(path.read_text() for path in PAGES.values()))
     assert streams and all("--timeout=infinity" in line for line in streams)
+
+
+def test_the_diagrams_are_those_of_the_tables():
+    tool = runpy.run_path(ROOT / "tools/make_diagrams.py")
+    page = tool["PAGE"].read_text()
+    assert tool["redrawn"](page) == page, "run `make diagrams`"
+    assert set(re.findall(r"<!-- diagram: (.*) -->", page)) == set(tool["diagrams"]())
+
+
+def test_the_files_that_the_architecture_names_exist():
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs/architecture.md").read_text())
+    bases = (ROOT, ROOT / "supervisor/instard", ROOT / "supervisor/instarctl")
+    assert paths and [path for path in paths if not any((base / path).exists() for base in bases)] == []
