@@ -1,12 +1,7 @@
 """A turn of the loop is one commit, and the replies follow it."""
 
-import contextlib
-import os
-import signal
-
 import pytest
 
-from instard import linux
 from tests.support.harness import until
 
 # Notes each commit with the jobs that it adds, and fails those that hold a job called "unstorable".
@@ -33,17 +28,7 @@ def node(idle):
 
 
 def in_one_turn(node, *calls):
-    """The daemon is stopped while the calls are sent, each on its own connection."""
-    with contextlib.ExitStack() as stack:
-        connections = [stack.enter_context(node.raw()) for _ in calls]
-        for connection in connections:
-            connection.call("Status")
-        pid = node.status().pid  # This also empties epoll's list, which then has the calls in the order of sending.
-        os.kill(pid, signal.SIGSTOP)
-        until(lambda: linux.process_stat(pid)[0] == b"T")
-        for connection, (method, parameters) in zip(connections, calls, strict=True):
-            connection.send(method, parameters)
-        os.kill(pid, signal.SIGCONT)
+    with node.sent_together(*calls) as connections:
         return [each.receive() for each in connections]
 
 

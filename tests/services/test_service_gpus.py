@@ -162,3 +162,13 @@ def test_a_service_starts_once_its_gpu_appears(make_node):
     (node.dir / "card").symlink_to("/dev/full")
     until(lambda: look(node, "a").ready)
     assert free(node) == 0
+
+
+def test_an_instance_has_its_gpus_in_the_nodes_order(node):
+    deploy(node, TWO)
+    job = node.running(gpus=1)
+    deploy(node, TWO, service("a", gpus=1))
+    node.client.cancel(job.id)
+    node.client.wait(job.id)
+    deploy(node, TWO, service("a", gpus=2))
+    assert node.client.get_job("a:0").gpu_devices == ["/dev/full", "/dev/zero"]

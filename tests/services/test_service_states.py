@@ -269,3 +269,20 @@ def test_the_first_releases_keeper_is_not_given_more_sockets_than_it_can_send(id
     os.kill(node.status().pid, signal.SIGKILL)
     assert caller.wait() == 1 and node.finished("true").state == "succeeded"
     assert (node.status().keeper_pid, pids(node, "a")) == (keeper, before)
+
+
+def test_a_reconfigure_gets_a_service_before_the_restarts_that_wait_for_it(node):
+    def release(version):
+        return service("a", f"echo {version} >>ran; until test -e go; do sleep 0.02; done", ready="exit")
+
+    go = node.write("go", "")
+    deploy(node, release("old"))
+    go.unlink()
+    with node.sent_together(*[("RestartServices", {"names": ["a"]})] * 2) as restarts:
+        until(lambda: lines(node, "ran") == ["old", "old"])
+        node.configure(release("new"))
+        before, reconfigure = node.status().pid, node.popen("reconfigure")
+        until(lambda: node.status().pid != before)
+        node.write("go", "")
+        assert reconfigure.wait() == 0 and all("error" not in each.receive() for each in restarts)
+    assert lines(node, "ran") == ["old", "old", "new", "new"]

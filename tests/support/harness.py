@@ -214,6 +214,21 @@ class Node:
     def raw(self):
         return Raw(self.socket)
 
+    @contextlib.contextmanager
+    def sent_together(self, *calls):
+        """A connection for each method and its parameters. The daemon reads them all in one turn, in this order."""
+        with contextlib.ExitStack() as stack:
+            connections = [stack.enter_context(self.raw()) for _ in calls]
+            for connection in connections:
+                connection.call("Status")
+            pid = self.status().pid  # This also empties epoll's list of what is ready.
+            os.kill(pid, signal.SIGSTOP)
+            until(lambda: linux.process_stat(pid)[0] == b"T")
+            for connection, (method, parameters) in zip(connections, calls, strict=True):
+                connection.send(method, parameters)
+            os.kill(pid, signal.SIGCONT)
+            yield connections
+
     def popen(self, *arguments, **options):
         options = {"env": self.env, "stdin": subprocess.DEVNULL, "text": True, "cwd": self.dir, **options}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -98,7 +98,7 @@ class ServiceMethods:
     def _begin(self, progress: dict[str, Any], names: list[str], aim: _Aim) -> Wait | None:
         self._intake.require_open()
         services = list(map(self._find, names))
-        if not self._deploys.is_free(names):
+        if not self._deploys.is_free(names) or self._deploys.is_promised(names):
             return Wait(topics.SERVICES)
         live = {service.name: service.live for service in services if service.live}
         for name in names:

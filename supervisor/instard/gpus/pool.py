@@ -53,6 +53,7 @@ class GpuPool:
     def grant(self, own: list[str], support: Support) -> Grant:
         if self.why_not_fenced(support):  # No job can book one, so jobs choose for themselves.
             return Grant()
+        own = [key for key in self._gpus if key in own]  # In one order, so that cuda:0 stays the same card.
         is_fenced = self._enforce and "devices" in support.controllers
         hidden = [key for key in (*self._gpus, *self.stock.awaited_keys) if key not in own] if is_fenced else []
         if not self._gpus:

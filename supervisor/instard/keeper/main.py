@@ -163,7 +163,7 @@ class Keeper:
 
     def _on_sigterm(self) -> None:
         """When the host shuts down, the jobs get SIGTERM too. Stay, and record how they end."""
-        say("keeper", "info", "leaving on SIGTERM, once no task runs")
+        say("keeper", "info", "leaving on SIGTERM, once no child runs")
         self._terminated = True
         self._children.mark_halt()
         self._thaw(_THAWS)

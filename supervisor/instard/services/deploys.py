@@ -96,6 +96,11 @@ class Deploys:
     def is_planned(self) -> bool:
         return self._reservations.plan is not None
 
+    def is_promised(self, names: list[str]) -> bool:
+        """Whether this generation's deploy waits for one of them. Calls come first in a turn, and would starve it."""
+        plan = self._reservations.plan
+        return plan is not None and not set(plan.names).isdisjoint(names)
+
     def plan(self, plan: Plan) -> None:
         """This generation's deploy begins as soon as no other has its services."""
         self._reservations.plan = plan if plan.names else None
