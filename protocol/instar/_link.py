@@ -38,15 +38,15 @@ class Pause:
 
 
 class Deadline:
-    def __init__(self, seconds: float, problem: str) -> None:
+    def __init__(self, seconds: float, problem: TimedOut) -> None:
         self._at = time.monotonic() + seconds
         self._problem = problem
 
     def check(self) -> float:
-        """Returns the seconds that are left, or raises TimedOut."""
+        """Returns the seconds that are left, or raises the problem."""
         left = self._at - time.monotonic()
         if left <= 0:
-            raise TimedOut(self._problem)
+            raise self._problem
         return left
 
 

@@ -14,7 +14,7 @@ from instar import messages as m
 from instar._link import Deadline, Link
 from instar._places import find_socket
 from instar._ssh import Remote
-from instar.errors import ProtocolError
+from instar.errors import ProtocolError, TimedOut, Unanswered
 from instar.text import to_wire
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def deadlines(link: Link, timeout: float, problem: str) -> tuple[Deadline, Deadl
         raise ValueError("timeout is a number of seconds, or None to wait for ever")
     answer_seconds = max(timeout, SSH_ANSWER_SECONDS if link.is_remote else ANSWER_SECONDS)
     silent = f"the daemon at {link.path} did not answer within {answer_seconds:g}s"
-    return Deadline(answer_seconds, silent), Deadline(timeout, f"{problem} after {timeout:g}s")
+    return Deadline(answer_seconds, Unanswered(silent)), Deadline(timeout, TimedOut(f"{problem} after {timeout:g}s"))
 
 
 def wire(request: type[m.Request], arguments: Mapping[str, Any], **fixed: object) -> dict[str, Any]:

@@ -30,6 +30,10 @@ class TimedOut(InstarError, TimeoutError):
     """The `timeout` of a wait has passed. What it waited for goes on."""
 
 
+class Unanswered(TimedOut):
+    """The daemon was down or stuck for all of the `timeout`, so nothing is known about what was waited for."""
+
+
 class CallError(InstarError):
     """A Varlink error, such as `io.instar.NoSuchJob`. Plugin methods raise it to refuse a call."""
 

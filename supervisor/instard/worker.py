@@ -34,9 +34,9 @@ class Worker(ABC):
         self.alarm.ring()
 
     @abstractmethod
-    def step(self) -> None:
+    def work(self) -> None:
         """Do a bounded amount of work inside the turn's transaction, and set the alarm for the rest."""
 
     @abstractmethod
     def on_failure(self, error: Exception) -> None:
-        """Its step could not be committed, even alone. It gets another after a pause."""
+        """Its work could not be committed, even alone. It tries again after a pause."""

@@ -126,7 +126,7 @@ def test_a_wait_times_out_on_a_daemon_that_is_stuck(shared, connect, monkeypatch
     os.kill(pid, signal.SIGSTOP)
     try:
         until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text())
-        with pytest.raises(errors.TimedOut, match="did not answer"):
+        with pytest.raises(errors.Unanswered, match="did not answer"):
             client.wait(id, timeout=0)
     finally:
         os.kill(pid, signal.SIGCONT)

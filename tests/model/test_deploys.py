@@ -22,7 +22,7 @@ def case(phase, event, leads_to, *, slots=(), at=0, boot="boot", of_reconfigure=
     deploy = deploys.begin(2, [service], {"web": NEW}, began, 0)
     deploy.of_reconfigure = of_reconfigure
     if phase is not P.OPEN:
-        deploys.step(deploy, [service], Decide(None if phase is P.APPLIED else "bad"), began, 0)
+        deploys.handle(deploy, [service], Decide(None if phase is P.APPLIED else "bad"), began, 0)
     service.slots, service.failure = list(slots), failure
     name = f"{phase}-{type(event).__name__}"
     CASES.append(pytest.param(deploy, service, event, Now(at, 0, boot), leads_to, fields, id=name))
@@ -55,7 +55,7 @@ case(P.ROLLED_BACK, Judge(), P.CLOSED, slots=[Slot(1, 0, last="8")], message=BOT
 def test_a_cell(deploy, service, event, now, leads_to, fields):
     deploy, service = copy.deepcopy((deploy, service))
     was_open = phase_of(deploy) is P.OPEN
-    asked = deploys.step(deploy, [service], event, now, 0)
+    asked = deploys.handle(deploy, [service], event, now, 0)
     assert phase_of(deploy) is leads_to and {name: getattr(deploy, name) for name in fields} == fields
     assert (deploys.Decided() in asked) == (was_open and leads_to is not P.OPEN)
     targets = {None: (OLD, NEW), "applied": (NEW, None), "rolled_back": (OLD, None)}
@@ -75,9 +75,9 @@ def test_every_cell_and_every_arrow_has_a_case():
 def test_nothing_changes_a_verdict(failure, closed):
     service, now = Service("web", "boot", OLD), Now(0, 0, "boot")
     deploy = deploys.begin(2, [service], {"web": NEW}, now, 0)
-    deploys.step(deploy, [service], Decide(failure), now, 0)
+    deploys.handle(deploy, [service], Decide(failure), now, 0)
     deploy.closed = closed
     before = copy.deepcopy((deploy, service))
     for event in (Decide(None), Decide("other"), WasAway(), *([Judge()] if closed else [])):
-        assert deploys.step(deploy, [service], event, Now(999, 0, "boot"), 0) == []
+        assert deploys.handle(deploy, [service], event, Now(999, 0, "boot"), 0) == []
     assert (deploy, service) == before

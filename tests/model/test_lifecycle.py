@@ -15,7 +15,7 @@ from instard.model.clock import Now
 from instard.model.job import Exit, Record, Suspension
 from instard.model.lifecycle import TABLE, phase_of
 from instard.model.lifecycle import Phase as P
-from instard.model.transition import Facts, Transition
+from instard.model.transition import Surroundings, Transition
 
 BEGAN = 100.0
 CANCEL = on.AskStop("cancelled", "cancelled by ann", 5)
@@ -39,12 +39,14 @@ class Life:
         self.record = Record(Job("1", "a", "ann", 1, "queued", ["a"], {}, 0, Limits(), Usage(), **fields))
         self.record.is_waiting, self.record.run.hold_until = is_waiting, hold
         self.now = Now(BEGAN, 0, "boot")
-        self.facts = Facts(model.Jobs(), [model.Hook(hook, ["hook"], 30)] if hook else [], steps, waits or {})
+        self.surroundings = Surroundings(
+            model.Jobs(), [model.Hook(hook, ["hook"], 30)] if hook else [], steps, waits or {}
+        )
         self.after(*events)
 
     def after(self, *events):
         for event in events:
-            assert lifecycle.step(self.record, copy.deepcopy(event), self.now, self.facts) is not None
+            assert lifecycle.handle(self.record, copy.deepcopy(event), self.now, self.surroundings) is not None
         return self
 
     def later(self, seconds=0, boot="boot"):
@@ -53,7 +55,7 @@ class Life:
 
     def only(self, event):
         """Fires one cell, without the ticks that would follow."""
-        transition = Transition(self.record, self.now, self.facts)
+        transition = Transition(self.record, self.now, self.surroundings)
         assert TABLE.fire(self.record, copy.deepcopy(event), transition)
         return transition
 
@@ -261,7 +263,7 @@ def test_an_event_without_a_cell_changes_nothing(phase):
     before = copy.deepcopy(life.record)
     assert phase_of(before) is phase
     for kind in set(samples) - set(TABLE.rows[phase]):
-        assert not lifecycle.step(life.record, samples[kind], life.now, life.facts)
+        assert not lifecycle.handle(life.record, samples[kind], life.now, life.surroundings)
         assert life.record == before
 
 
@@ -273,6 +275,6 @@ def test_only_a_plain_job_can_run_again(fields):
 
 def test_a_job_that_starts_past_its_time_still_has_a_running_event():
     life = at(P.LAUNCHING, time_seconds=1).later(5)
-    asked = lifecycle.step(life.record, RUNS, life.now, life.facts)
+    asked = lifecycle.handle(life.record, RUNS, life.now, life.surroundings)
     assert [each.job.state for each in asked if isinstance(each, do.Announce)] == ["running"]
     assert life.record.job.state == "stopping"

@@ -120,7 +120,7 @@ class Lives(RuleBasedStateMachine):
         elif trouble == "commit":
             self.node.job_loop.on_reports(self.machine.take_reports())
             with pytest.raises(CommitFailed), self.node.store.transaction():
-                self.node.step_workers()
+                self.node.run_workers()
                 raise CommitFailed
         else:
             if trouble == "reboot":

@@ -193,17 +193,17 @@ class Simulation:
         with self.store.transaction():
             self.jobs.tell(id, event)
 
-    def step_workers(self):
+    def run_workers(self):
         """Only those whose alarm has rung, as in the daemon, so a missed alarm leaves a job stuck."""
         for worker in (self.job_loop, self.scheduler):
             if worker.alarm.at <= self.machine.mono:
                 self.store.on_rollback(worker.alarm.ring)
-                worker.step()
+                worker.work()
 
     def turn(self):
         self.job_loop.on_reports(self.machine.take_reports())
         with self.store.transaction():
-            self.step_workers()
+            self.run_workers()
 
     def settle(self):
         """Turns, until nothing more can happen without time passing."""

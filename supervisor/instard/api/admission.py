@@ -50,7 +50,7 @@ _NOT_FOR_STEPS = {
     "after_any": "--after-any",
     "after_ok": "--after-ok",
 }
-_KEPT_IN_STEP = ("PWD", "_")  # A shell sets these anew for each directory and each command.
+_SHELL_MANAGED = ("PWD", "_")  # A shell sets these anew for each directory and each command.
 _SHAREABLE = re.compile(r"/dev/(null|zero|full|stdout|stderr|console|tty\w*|pts/\d+|fd/\d+)|/proc/self/fd/\d+")
 _HARMLESS = re.compile(r"PATH|TERM|TZ|LANG|LANGUAGE|LC_[A-Z]+")
 
@@ -118,7 +118,7 @@ def _admit(request: SubmitRequest, caller: Caller, uid: int) -> tuple[Job, Spec]
     )
     terminal = (request.terminal.rows, request.terminal.columns) if request.terminal else None
     spec = Spec(inherited | request.env, request.umask, request.nice, request.stdin, terminal, request.attached)
-    spec.in_step = [name for name in _KEPT_IN_STEP if name in inherited and name not in request.env]
+    spec.shell_managed = [name for name in _SHELL_MANAGED if name in inherited and name not in request.env]
     return job, spec
 
 

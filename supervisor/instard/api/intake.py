@@ -3,14 +3,14 @@
 from instard.errors import refusal
 from instard.notifier import Notifier
 
-RLIMITS_WELCOME = "jobs with rlimits are accepted again"
+HANDOFF_OVER = "jobs that bar a downgrade are accepted again"
 
 
 class Intake:
     def __init__(self, notifier: Notifier) -> None:
         self._notifier = notifier
         self._why_closed: str | None = None
-        self.defers_rlimits = False
+        self.defers_new_features = False
 
     def close(self, why: str) -> None:
         self._why_closed = why
@@ -19,7 +19,7 @@ class Intake:
         if self._why_closed:
             raise refusal("Unavailable", self._why_closed)
 
-    def defer_rlimits(self, defers: bool) -> None:
-        """For as long as a handoff or its rollback could give a job to a release that would run it without them."""
-        self.defers_rlimits = defers
-        self._notifier.notify(RLIMITS_WELCOME)
+    def defer_new_features(self, defers: bool) -> None:
+        """For as long as a handoff or its rollback could give a job to a release that would run it wrongly."""
+        self.defers_new_features = defers
+        self._notifier.notify(HANDOFF_OVER)

@@ -5,7 +5,7 @@ import msgspec
 from instar import messages as m
 from instard.api import inheritance, parts
 from instard.api.admission import admit, admit_step
-from instard.api.intake import RLIMITS_WELCOME, Intake
+from instard.api.intake import HANDOFF_OVER, Intake
 from instard.api.lookup import find, find_own
 from instard.config.model import Config
 from instard.errors import refusal
@@ -34,8 +34,8 @@ class Submission:
         if id:
             return parts.when_held(store, id) if request.part else m.Submitted(id)
         self._intake.require_open()
-        if request.rlimits and self._intake.defers_rlimits:
-            return Wait(RLIMITS_WELCOME)
+        if _bars_downgrade(request) and self._intake.defers_new_features:
+            return Wait(HANDOFF_OVER)
         parent = find_own(store, caller, request.in_job, "run a step in") if request.in_job else None
         if parent and self._queue.is_about_to_run(parent):
             return Wait(topics.state_of(parent.job.id))
@@ -60,7 +60,7 @@ class Submission:
             self._store.queue.add_wait(job.id, dependency)
         if request.part:
             parts.hold(self._store, record, request.part)
-        self._add(record, spec, call.caller)
+        self._add(record, spec, request, call.caller)
         if request.now or request.part:
             if why := self._queue.explainer()(record):
                 raise refusal("CannotStart", f"this job cannot start now: {why}")
@@ -79,18 +79,23 @@ class Submission:
         self._queue.require_room(job.uid, {"slots": 1})
         job.id = self._jobs.next_step_id(parent)
         record = Record(job, Run(parent.run.number))
-        self._add(record, spec, call.caller)
+        self._add(record, spec, request, call.caller)
         self._scheduler.start(record)
         return record
 
-    def _add(self, record: Record, spec: Spec, caller: Caller) -> None:
+    def _add(self, record: Record, spec: Spec, request: m.SubmitRequest, caller: Caller) -> None:
         job, most = record.job, self._config.queue.max_unfinished_per_user
         jobs = job.array.tasks if job.array else 1
         if not caller.is_admin and self._store.bookings.unfinished_of(job.uid) + jobs > most:
             message = f"{job.user} would have over {most} unfinished jobs; see queue.max_unfinished_per_user"
             raise refusal("LimitExceeded", message)
-        record.bars_downgrade = bool(job.rlimits)
+        record.bars_downgrade = _bars_downgrade(request)
         self._jobs.add(record, spec)
+
+
+def _bars_downgrade(request: m.SubmitRequest) -> bool:
+    """Whether a release with a lower `READER` would start it wrongly."""
+    return bool(request.rlimits)
 
 
 def _essence(request: m.SubmitRequest) -> m.SubmitRequest:

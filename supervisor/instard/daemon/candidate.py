@@ -17,7 +17,7 @@ from instard.services.plan import why_it_cannot_run
 from instard.services.sockets import Sockets
 
 
-def follows_first_release(offer: Offer) -> bool:
+def _follows_first_release(offer: Offer) -> bool:
     return offer.keeper is not None and "rlimits" not in offer.keeper.abilities
 
 
@@ -53,10 +53,10 @@ class Preflight:
             problem = why_it_cannot_run(settings, support, self._queue.reservations.pool)
             if backend not in offer.backends:
                 problem = f"its cgroup backend {backend} is new; add that in one reconfigure first"
-            if settings.rlimits and follows_first_release(offer):
+            if settings.rlimits and _follows_first_release(offer):
                 problem = "the running release has no rlimits; upgrade in one reconfigure, and add them in the next"
             sockets = {*offer.sockets, *self._sockets.fds, *settings.listen}
-            if len(sockets) > MAX_FDS and follows_first_release(offer):  # Its keeper could not hand them back.
+            if len(sockets) > MAX_FDS and _follows_first_release(offer):  # Its keeper could not hand them back.
                 problem = (
                     f"the running release cannot hold over {MAX_FDS} sockets, old and new together; "
                     "upgrade in one reconfigure, and change listen in the next"

@@ -41,7 +41,7 @@ class Hardware(Worker):
         self.alarm = Alarm()
         pool.restock(loaded.stock)
 
-    def look_before(self, handler: Handler) -> Handler:
+    def check_before(self, handler: Handler) -> Handler:
         def handle(call: Call, request: Any) -> Any:
             if getattr(request, "gpus", None) or time.monotonic() > self._looked_at + _FRESH_SECONDS:
                 self._look()
@@ -59,7 +59,7 @@ class Hardware(Worker):
         now = time.monotonic()
         self.alarm.set(now + (_FRESH_SECONDS if now < self._calm_at else _CALM_SECONDS))
 
-    def step(self) -> None:
+    def work(self) -> None:
         self.alarm.clear()
         has_gpu_service = any(service.gpus for service in self._loaded.config.services.values())
         if self._pool.stock.awaited or has_gpu_service or not self._queue.is_empty():

@@ -59,14 +59,14 @@ class Loop:
                 for caller in callers:
                     self._varlink.write(caller)
                 for worker in self._not_before:
-                    self._step_if_due(worker)
+                    self._work_if_due(worker)
         except StoreError:
             self._commit_each_alone(callers)
 
-    def _step_if_due(self, worker: Worker) -> None:
+    def _work_if_due(self, worker: Worker) -> None:
         if self._due_at(worker) <= time.monotonic():
             self._store.on_rollback(worker.alarm.ring)
-            worker.step()
+            worker.work()
 
     def _commit_each_alone(self, callers: list[Connection]) -> None:
         """So that what the store cannot take holds up nothing else."""
@@ -79,7 +79,7 @@ class Loop:
         for worker in self._not_before:
             try:
                 with self._store.transaction():
-                    self._step_if_due(worker)
+                    self._work_if_due(worker)
             except StoreError as error:
                 self._not_before[worker] = time.monotonic() + _RETRY_SECONDS
                 worker.on_failure(error)

@@ -88,9 +88,9 @@ class Reconfigurer:
     async def _hand_over(self, wish: Wish, stop: Stop) -> bool:
         handoff = self._begin(wish)
         stop.on_request = handoff.interrupt
-        # The successor may be a release without rlimits, which asks whether any job has some only as it loads.
-        self._intake.defer_rlimits(not wish.options.dry_run)
+        # The successor may be an older release, which asks whether any job bars it only as it loads.
+        self._intake.defer_new_features(not wish.options.dry_run)
         if await handoff.run():
             return True
-        self._intake.defer_rlimits(False)
+        self._intake.defer_new_features(False)
         return False

@@ -24,7 +24,7 @@ from instard.api.suspending import Suspending
 from instard.cgroups.site import instance_name
 from instard.cgroups.trees import Trees
 from instard.daemon.boot import Boot
-from instard.daemon.candidate import Preflight, Probation, follows_first_release
+from instard.daemon.candidate import Preflight, Probation
 from instard.daemon.cgroup_setup import CgroupSetup
 from instard.daemon.front_link import Front
 from instard.daemon.generation import Generation
@@ -73,6 +73,7 @@ from instard.services.sockets import Sockets
 from instard.services.spawner import Spawner
 from instard.services.watchers import Watchers
 from instard.store import Store
+from instard.store.schema import READER
 
 log = logging.getLogger(__name__)
 
@@ -143,11 +144,11 @@ class Daemon:
         suspending = Suspending(store, jobs, config.jobs.vote_ttl)
         streams = StreamMethods(store, self._streams, self._keeper)
         services = ServiceMethods(store, self._deploys, self._intake)
-        after_a_look = self._hardware.look_before
+        with_fresh_hardware = self._hardware.check_before
         handlers: dict[str, Handler] = {
-            "Status": after_a_look(overview.status),
-            "Doctor": after_a_look(overview.doctor),
-            "Submit": after_a_look(submission.submit),
+            "Status": with_fresh_hardware(overview.status),
+            "Doctor": with_fresh_hardware(overview.doctor),
+            "Submit": with_fresh_hardware(submission.submit),
             "Release": functools.partial(parts.release, store, jobs),
             "GetJob": queries.get_job,
             "ListJobs": queries.list_jobs,
@@ -155,7 +156,7 @@ class Daemon:
             "Wait": queries.wait,
             "Cancel": control.cancel,
             "Signal": control.signal,
-            "Update": after_a_look(control.update),
+            "Update": with_fresh_hardware(control.update),
             "Suspend": suspending.suspend,
             "Resume": suspending.resume,
             "VoteResume": suspending.vote,
@@ -203,12 +204,12 @@ class Daemon:
         probation = Probation(self._generation, self._cgroups, self._keeper, self._queue, self._services)
         incoming = Incoming(self._cargo, self._writer, self.front, preflight, probation)
         self._requests.withholds_verdicts = True
-        self._intake.defer_rlimits(follows_first_release(offer))
+        self._intake.defer_new_features(offer.reader < READER)
         self.stop.on_request = incoming.interrupt
         if self.stop.is_requested:
             incoming.interrupt()
         await incoming.run(link, offer)
-        self._intake.defer_rlimits(False)
+        self._intake.defer_new_features(False)
 
     async def serve(self) -> None:
         """Returns when this process should exit."""

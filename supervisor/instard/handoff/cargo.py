@@ -11,6 +11,7 @@ from instard.rpc.connection import Connection
 from instard.rpc.listeners import Listeners
 from instard.rpc.server import Server
 from instard.services.sockets import Sockets
+from instard.store.schema import READER
 
 _BATCH = 16
 
@@ -26,6 +27,7 @@ class Cargo:
     def offer(self) -> say.Offer:
         offer = say.Offer(say.PROTOCOL, say.OLDEST, list(self._listeners.sockets), len(self.server))
         offer.backends, offer.sockets = list(self._trees.backends), list(self._sockets.fds)
+        offer.reader = READER
         return offer
 
     def bind_the_rest(self, offer: say.Offer) -> None:

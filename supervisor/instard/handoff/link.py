@@ -36,6 +36,7 @@ class Offer(_Message):
     dry_run: bool = False
     backends: list[str] = []
     sockets: list[str] = []  # Of services.
+    reader: int = 1  # The old daemon's `READER`.
 
 
 class Loaded(_Message):

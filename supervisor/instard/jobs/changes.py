@@ -9,7 +9,7 @@ from instard.config import model as config
 from instard.model import arrays, effects, lifecycle
 from instard.model.events import Event
 from instard.model.job import Record, Spec
-from instard.model.transition import Facts
+from instard.model.transition import Surroundings
 from instard.runner import clock
 from instard.runner.actions import Runner
 from instard.store import Store, topics
@@ -51,13 +51,13 @@ class Jobs:
 
     def apply(self, record: Record, event: Event) -> None:
         """`record` must be as the store has it. It is changed, but what its members do in turn is not in it."""
-        before, now, facts = record.snapshot(), clock.now(), self._facts(record)
-        asked = lifecycle.step(record, event, now, facts)
+        before, now, surroundings = record.snapshot(), clock.now(), self._surroundings(record)
+        asked = lifecycle.handle(record, event, now, surroundings)
         if asked is None:
             return
         if effects.Look() in asked:
             asked.remove(effects.Look())
-            asked += lifecycle.step(record, self._runner.look(record), now, facts) or []
+            asked += lifecycle.handle(record, self._runner.look(record), now, surroundings) or []
         for effect in asked:  # These show the job on its way to the state that is saved.
             if isinstance(effect, effects.Announce):
                 self._store.events.append(effect.job)
@@ -68,9 +68,11 @@ class Jobs:
             else:
                 self._change(record, effect)
 
-    def _facts(self, record: Record) -> Facts:
+    def _surroundings(self, record: Record) -> Surroundings:
         waits = self._store.queue.waits(record.job.id) if record.is_waiting else {}
-        return Facts(self._settings, self._hooks, self._store.jobs.steps(record), waits, self._runner.keeper.abilities)
+        return Surroundings(
+            self._settings, self._hooks, self._store.jobs.steps(record), waits, self._runner.keeper.abilities
+        )
 
     def _perform(self, record: Record, action: effects.Action) -> None:
         if answer := self._runner.perform(record, action):

@@ -56,7 +56,7 @@ class JobLoop(Worker, Listener):
             self._resync_at = clock.now().mono + _FULL_DISK_SECONDS
             self.alarm.set(self._resync_at)
 
-    def step(self) -> None:
+    def work(self) -> None:
         self.alarm.clear()
         answers, reports = self._jobs.answers, self._reports
         self._forget()

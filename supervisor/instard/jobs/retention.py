@@ -33,7 +33,7 @@ class Retention(Worker):
         self._is_allowed = True
         self.alarm.ring()
 
-    def step(self) -> None:
+    def work(self) -> None:
         self.alarm.clear()
         if self._is_allowed:
             self.alarm.set(time.monotonic() + self._prune())

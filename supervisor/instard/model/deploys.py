@@ -55,7 +55,7 @@ class _Transition(Struct):
     effects: list[Effect] = []
 
 
-def step(deploy: Deploy, services: Sequence[Service], event: object, now: Now, hook_seconds: float) -> list[Effect]:
+def handle(deploy: Deploy, services: Sequence[Service], event: object, now: Now, hook_seconds: float) -> list[Effect]:
     """Changes `deploy`, and with `Decided` its `services`."""
     transition = _Transition(deploy, services, now, hook_seconds)
     TABLE.fire(deploy, event, transition)

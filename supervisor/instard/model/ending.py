@@ -32,7 +32,7 @@ def sweep(transition: Transition, event: events.Tick) -> None:
     if record.suspension:
         record.run.lingers = False  # Its leftovers are frozen, and would not end by themselves.
     suspension.end(transition, "it has ended")
-    if transition.facts.steps:  # Each step tells its job when it has finished.
+    if transition.surroundings.steps:  # Each step tells its job when it has finished.
         stopping.stop_steps(transition, record.stop.grace if record.stop else 0)
         transition.ask(Thaw())
     else:
@@ -40,7 +40,7 @@ def sweep(transition: Transition, event: events.Tick) -> None:
 
 
 def await_steps(transition: Transition, event: events.Thawed) -> None:
-    if transition.facts.steps:
+    if transition.surroundings.steps:
         transition.back_off(None)
 
 
@@ -73,8 +73,8 @@ def _press_leftovers(transition: Transition, event: events.Seen) -> None:
 
 def _spared_until(transition: Transition, exited: float) -> float:
     """Programs such as `tee` and `gzip` hold the end of the job's output, and end once their input does."""
-    record, config = transition.record, transition.facts.config
-    if transition.is_stale or record.job.pid is None:
+    record, config = transition.record, transition.surroundings.config
+    if transition.predates_boot or record.job.pid is None:
         return AT_ONCE
     linger_end = exited + config.linger if record.run.lingers else AT_ONCE
     if record.stop and record.stop.signalled is not None:

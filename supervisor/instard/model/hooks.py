@@ -19,7 +19,7 @@ _ABANDON_SECONDS = 5.0
 
 def begin(transition: Transition, event: str) -> bool:
     """Returns whether there is any hook to wait for."""
-    hooks = [(hook.command, hook.timeout) for hook in transition.facts.hooks if hook.event == event]
+    hooks = [(hook.command, hook.timeout) for hook in transition.surroundings.hooks if hook.event == event]
     if hooks and transition.record.kind != "step":
         _start(transition, event, hooks)
     return transition.record.run.chain is not None

@@ -35,7 +35,8 @@ class Spec(Struct, omit_defaults=True):
     nice_is_inherited: bool = False
     gid: int | None = None  # None for the groups of its user's account.
     groups: list[int] = []
-    in_step: list[str] = []  # Inherited variables that a shell would bring up to date.
+    # Inherited variables that a shell would bring up to date.
+    shell_managed: list[str] = field(default_factory=list, name="in_step")
 
 
 class Stop(Struct, omit_defaults=True):
@@ -133,7 +134,7 @@ class Record(Struct, omit_defaults=True):
     is_waiting: bool = False  # It waits for other jobs.
     stop: Stop | None = None
     runs_again: bool = False  # The stop ends this run, and not the job.
-    bars_downgrade: bool = False  # The first release would run it wrongly.
+    bars_downgrade: bool = False  # A release with a lower `READER` would run it wrongly.
     log_end: int = 0  # The offset that its own log had reached at the last report.
     hooks_run: int = 0
     steps: int = 0

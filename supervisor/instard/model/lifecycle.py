@@ -1,6 +1,6 @@
 """The table that moves a job, from its record alone.
 
-A phase is read from the record, so any generation can take the next step after a handoff, a rollback or a crash. Each
+A phase is read from the record, so any generation can carry on after a handoff, a rollback or a crash. Each
 event is followed by ticks, until the phase stays the same. An event that has no cell is late, and changes nothing.
 """
 
@@ -14,7 +14,7 @@ from instard.model.clock import Now
 from instard.model.effects import Effect, Tell
 from instard.model.job import Chain, Record
 from instard.model.table import Cell, Row, Table
-from instard.model.transition import Facts, Transition
+from instard.model.transition import Surroundings, Transition
 
 _TICK = on.Tick()
 
@@ -53,11 +53,11 @@ def phase_of(record: Record) -> Phase:
     return Phase.LAUNCHING if job.state == "starting" else Phase.RUNNING
 
 
-def step(record: Record, event: on.Event, now: Now, facts: Facts) -> list[Effect] | None:
+def handle(record: Record, event: on.Event, now: Now, surroundings: Surroundings) -> list[Effect] | None:
     """Changes `record`, and returns the effects. With None, the event was late and the record is untouched."""
     if record.is_finished:
         return None
-    transition, before = Transition(record, now, facts), record.job.state
+    transition, before = Transition(record, now, surroundings), record.job.state
     if not isinstance(event, on.Tick) and not TABLE.fire(record, event, transition):
         return None
     phase = None
@@ -93,7 +93,7 @@ def _amend(transition: Transition, event: on.Amend) -> None:
 
 
 def _run(transition: Transition, event: on.Tick) -> None:
-    if not transition.is_stale:  # Otherwise the keeper is about to report it lost.
+    if not transition.predates_boot:  # Otherwise the keeper is about to report it lost.
         suspension.advance(transition)
         stopping.keep_time(transition)
 

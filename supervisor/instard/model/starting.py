@@ -15,7 +15,7 @@ _NEWER_KEEPER = "a newer keeper; if that lasts, see the daemon's log and reconfi
 
 def unmet_dependency(transition: Transition) -> events.AskStop | None:
     """Ends the wait for other jobs if it is over. Returns the stop for a job whose wait is in vain."""
-    record, waits = transition.record, transition.facts.waits
+    record, waits = transition.record, transition.surroundings.waits
     if not record.is_waiting:
         return None
     for id in record.job.after_ok:
@@ -63,7 +63,7 @@ def _fill(pattern: str, record: Record) -> str:
 
 
 def after_prolog(transition: Transition, veto: str | None) -> None:
-    if transition.is_stale:
+    if transition.predates_boot:
         _never_ran(transition)
     elif veto or transition.record.stop:
         _never_ran(transition, veto)
@@ -77,7 +77,7 @@ def release(transition: Transition, event: events.Release) -> None:
 def launch_when_free(transition: Transition, event: events.Tick) -> None:
     record = transition.record
     hold_until = record.run.hold_until
-    if record.stop or transition.is_stale or (hold_until and transition.now.mono >= hold_until):
+    if record.stop or transition.predates_boot or (hold_until and transition.now.mono >= hold_until):
         if hold_until:
             stopping.ask(transition, _NEVER_RELEASED)
         _never_ran(transition)
@@ -91,7 +91,7 @@ def launch_when_free(transition: Transition, event: events.Tick) -> None:
 def _launch(transition: Transition) -> None:
     record = transition.record
     record.run.launched, record.run.started = True, transition.now.mono
-    record.job.reason = why_keeper_is_too_old(record, transition.facts.keeper_abilities)
+    record.job.reason = why_keeper_is_too_old(record, transition.surroundings.keeper_abilities)
     transition.do(Launch())
 
 
@@ -123,7 +123,7 @@ def missing(transition: Transition, event: events.Missing) -> None:
     record = transition.record
     if record.job.pid:
         transition.do(Adopt())
-    elif record.stop or transition.is_stale or not event.group_is_empty:
+    elif record.stop or transition.predates_boot or not event.group_is_empty:
         _never_ran(transition)
     else:  # The keeper records a child before it lets it run, so this one never ran.
         _launch(transition)
@@ -142,7 +142,7 @@ def report(transition: Transition, event: events.Report) -> None:
         transition.do(CountLaunch("ok"))
     if event.exit:
         run.exit, run.failure = event.exit, event.failure
-        if transition.is_stale and was_halted(event.exit, event.halt):
+        if transition.predates_boot and was_halted(event.exit, event.halt):
             run.exit.status = None
         if event.failure:
             transition.do(CountLaunch("failed"))

@@ -57,7 +57,7 @@ def requeue(transition: Transition, event: events.Requeue) -> None:
 
 
 def stop_steps(transition: Transition, grace: float) -> None:
-    if transition.facts.steps:
+    if transition.surroundings.steps:
         reason = f"ended with job {transition.record.job.id}"
         transition.do(TellMembers(events.AskStop("cancelled", reason, grace)))
 
@@ -69,7 +69,7 @@ def keep_time(transition: Transition) -> None:
         return
     if now >= deadline:
         reason = f"reached its time limit of {format_duration(job.time_seconds or 0)}"
-        ask(transition, events.AskStop("timeout", reason, transition.facts.config.grace))
+        ask(transition, events.AskStop("timeout", reason, transition.surroundings.config.grace))
         return
     transition.wake_by(deadline)
     if job.warn_signal is None or job.state != "running":
@@ -86,7 +86,7 @@ def press(transition: Transition, event: events.Tick) -> None:
     record, now = transition.record, transition.now.mono
     stop = record.stop
     assert stop
-    if transition.is_stale:
+    if transition.predates_boot:
         return  # The keeper is about to report it lost.
     if record.leader is None:
         transition.do(AskReport(child_of(record)))
@@ -104,7 +104,7 @@ def press(transition: Transition, event: events.Tick) -> None:
 
 def kill(transition: Transition) -> None:
     run, now = transition.record.run, transition.now.mono
-    if not run.sweeping or transition.is_stale:
+    if not run.sweeping or transition.predates_boot:
         run.sweeping = now
     transition.do(Kill())
     transition.wake_by(next_poll(transition))

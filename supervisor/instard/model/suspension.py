@@ -25,7 +25,7 @@ def suspend(transition: Transition, event: events.Suspend) -> None:
     if record.stop:
         return
     if suspension is None:
-        left = max(transition.facts.config.max_suspend - record.self_suspended, 0)
+        left = max(transition.surroundings.config.max_suspend - record.self_suspended, 0)
         allowance = None if event.by_admin or left == math.inf else left
         record.suspension, record.freeze_failure = Suspension(event.user, event.by_admin, allowance, now), None
         return
@@ -85,7 +85,7 @@ def advance(transition: Transition) -> None:
 def _freeze(transition: Transition, suspension: Suspension) -> None:
     record = transition.record
     suspension.asked = max(suspension.asked, record.run.started or 0)  # A prolog may have come between.
-    if any(each.job.state == "starting" for each in (record, *transition.facts.steps)):
+    if any(each.job.state == "starting" for each in (record, *transition.surroundings.steps)):
         _try_later(transition, suspension, "a process of it did not start")
     else:
         transition.ask(Freeze())
@@ -125,7 +125,7 @@ def _show(transition: Transition, suspension: Suspension) -> None:
     if not transition.record.job.cgroup:
         reason += ", with SIGSTOP, as there is no cgroup to freeze"
     transition.move("suspended", reason)
-    if transition.facts.steps:
+    if transition.surroundings.steps:
         transition.do(TellMembers(events.JobFrozen(msgspec.structs.replace(suspension), reason)))
 
 
@@ -167,7 +167,7 @@ def close_ballot(transition: Transition, rejection: str | None) -> None:
         suspension.thawing = True
     else:
         valid = [(key, end) for key, end in suspension.votes.items() if end > now][-_VOTES_KEPT:]
-        suspension.votes = dict(valid) | dict.fromkeys(ballot.keys, now + transition.facts.config.vote_ttl)
+        suspension.votes = dict(valid) | dict.fromkeys(ballot.keys, now + transition.surroundings.config.vote_ttl)
 
 
 def thawed(transition: Transition, event: events.Thawed) -> None:
@@ -197,7 +197,7 @@ def lift(transition: Transition, why: str) -> None:
         record.ballots = [*record.ballots, ballot][-_BALLOTS_KEPT:]
     _credit(record, transition.now.mono)
     record.suspension = record.job.processes = None
-    if transition.facts.steps:
+    if transition.surroundings.steps:
         transition.do(TellMembers(events.JobThawed()))
 
 

@@ -14,7 +14,7 @@ from instard.model.states import move
 ANSWER_SECONDS = 0.1  # An answer comes in the next turn, unless the daemon has been replaced by then.
 
 
-class Facts(Struct, frozen=True):
+class Surroundings(Struct, frozen=True):
     """All that a transition may know beside its own record and the time."""
 
     config: Jobs
@@ -25,17 +25,17 @@ class Facts(Struct, frozen=True):
 
 
 class Transition:
-    def __init__(self, record: Record, now: Now, facts: Facts) -> None:
+    def __init__(self, record: Record, now: Now, surroundings: Surroundings) -> None:
         self.record = record
         self.now = now
-        self.facts = facts
+        self.surroundings = surroundings
         self.effects: list[Effect] = []
         self.wake: float | None = None
         self.is_backing_off = False
         self._state_before = record.job.state
 
     @property
-    def is_stale(self) -> bool:
+    def predates_boot(self) -> bool:
         """Whether the run began before the machine restarted."""
         return self.record.run.boot != self.now.boot
 

@@ -35,9 +35,9 @@ class Launches:
         self._own_groups = {os.geteuid(): own_groups()}
 
     def run(self, record: Record) -> str | None:
-        """Returns why it cannot be launched."""
+        """Returns the problem if the run must fail, and otherwise None."""
         if why_keeper_is_too_old(record, self._keeper.abilities):
-            return None  # The keeper is about to be upgraded. It then lacks this run, which is launched again.
+            return None  # The keeper is about to be upgraded. The new link shows this run missing, and it is sent then.
         launch = self._describe(record, self._store.jobs.spec(record))
         try:
             cgroups = self._make_group(record)
@@ -74,7 +74,7 @@ class Launches:
             **groups,
             "rlimits": spec.rlimits,
             "chosen_rlimits": rlimits.for_keeper(job.rlimits),
-            "in_step": spec.in_step,
+            "in_step": spec.shell_managed,
             "umask": spec.umask,
             "nice": spec.nice,
             "nice_is_inherited": spec.nice_is_inherited,

@@ -34,7 +34,7 @@ class Scheduler(Worker):
         """What can be enforced on a job that starts now."""
         return self._groups.trees.support
 
-    def step(self) -> None:
+    def work(self) -> None:
         if not self._keeper.is_attached or self._keeper.is_congested:
             self.alarm.clear()
             self._store.notifier.subscribe(keeper_link.CHANGED, self.alarm.ring)

@@ -57,7 +57,7 @@ class Deploys:
 
     def _apply(self, deploy: Deploy, event: object) -> None:
         before, services = msgspec.structs.replace(deploy), self._table.named(deploy.names)
-        for effect in deploys.step(deploy, services, event, clock.now(), self._hook_seconds):
+        for effect in deploys.handle(deploy, services, event, clock.now(), self._hook_seconds):
             if isinstance(effect, effects.Say):
                 self._store.after_commit(functools.partial(say, effect))
                 continue

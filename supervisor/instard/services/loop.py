@@ -54,7 +54,7 @@ class ServiceLoop(Worker, Listener):
     def on_failure(self, error: Exception) -> None:
         log.error("cannot record what services do: %s; trying again", error)
 
-    def step(self) -> None:
+    def work(self) -> None:
         self.alarm.clear()
         if not self._instances.has_keeper():
             return  # `on_attached` rings again.
