@@ -1,8 +1,14 @@
 """A turn of the loop is one commit, and the replies follow it."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 
+from instard.daemon import loop
+from instard.store import StoreUnwritable
 from tests.support.harness import until
+from tests.support.simulation import Simulation
 
 # Notes each commit with the jobs that it adds, and fails those that hold a job called "unstorable".
 SPY = """
@@ -74,3 +80,39 @@ def test_one_short_job_takes_four_commits_at_most(node):
     before = len((node.dir / "commits").read_text().split())
     assert node.client.wait(node.client.submit(["true"])).state == "succeeded"
     assert len((node.dir / "commits").read_text().split()) - before in (3, 4)  # Its start and exit may come together.
+
+
+@pytest.fixture
+def simulated():
+    """The real loop in virtual time. While `node.failures` is above 0, a commit fails."""
+    with contextlib.closing(Simulation()) as node, mock.patch.object(loop, "time") as time:
+        time.monotonic, write, node.failures = lambda: node.machine.mono, node.store.write, 0
+
+        def failing(sql, *parameters):
+            if sql == "COMMIT" and node.failures:
+                node.failures -= 1
+                raise StoreUnwritable("database or disk is full")
+            return write(sql, *parameters)
+
+        node.store.write, node.machine.keeper.resync = failing, mock.Mock()
+        yield node, loop.Loop(node.store, mock.MagicMock(), mock.Mock(), [node.job_loop, node.scheduler])
+
+
+def test_an_exit_is_not_lost_with_a_commit_that_fails_for_another_reason(simulated):
+    node, turns = simulated
+    job = node.submit()
+    node.settle()
+    node.machine.end(job, 0)
+    node.job_loop.on_reports(node.machine.take_reports())
+    node.failures = 1
+    turns.turn()
+    assert node.record(job).run.exit and not node.machine.keeper.resync.called
+
+
+def test_a_worker_that_cannot_commit_even_alone_tries_again_after_a_pause(simulated):
+    node, turns = simulated
+    job, node.failures = node.submit(), 2
+    for seconds, state in ((0, "queued"), (0.5, "queued"), (0.5, "starting")):
+        node.machine.mono += seconds
+        turns.turn()
+        assert (node.record(job).job.state, node.failures) == (state, 0)

@@ -68,10 +68,10 @@ def test_shutdown_kill_outlasts_a_queue_that_is_slow_to_cancel(idle):
         from instard.jobs.changes import Jobs
         from instard.model.events import AskStop
 
-        def slowly(self, record, event, apply=Jobs.apply):
+        def slowly(self, record, event, apply=Jobs.apply, **options):
             if isinstance(event, AskStop):
                 time.sleep(0.2)
-            apply(self, record, event)
+            apply(self, record, event, **options)
 
         def setup(context):
             shutdown._BATCH, Jobs.apply = 1, slowly

@@ -15,9 +15,9 @@ from instard.jobs.changes import Jobs
 from instard.model.events import AskStop, Requeue
 
 def setup(context, apply=Jobs.apply):
-    def requeue(self, record, event):
+    def requeue(self, record, event, **options):
         is_ours = isinstance(event, AskStop) and event.hangs_up
-        apply(self, record, Requeue("requeued", event.grace) if is_ours else event)
+        apply(self, record, Requeue("requeued", event.grace) if is_ours else event, **options)
     Jobs.apply = requeue
 """
 

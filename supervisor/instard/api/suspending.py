@@ -62,7 +62,7 @@ class Suspending:
         if job.array:
             self._jobs.apply(record, wish)
         for target in targets:
-            self._jobs.apply(target, wish)
+            self._jobs.apply(target, wish, ticks=not job.array)
 
     def resume(self, call: Call, request: m.ResumeRequest) -> m.JobReply | Wait:
         if request.force:
@@ -103,7 +103,7 @@ class Suspending:
             if each.suspension and each.suspension.by_admin:
                 call.caller.require_admin(f"resume job {each.job.id}, which {each.suspension.user} suspended")
         for target in targets:
-            self._jobs.apply(target, wish)
+            self._jobs.apply(target, wish, ticks=not job.array)
         if job.array:
             self._jobs.tell(job.id, wish)
         call.progress.update({_PENDING: [each.job.id for each in targets], "rejections": []})

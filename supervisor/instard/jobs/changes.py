@@ -7,7 +7,7 @@ import msgspec
 
 from instard.config import model as config
 from instard.model import arrays, effects, lifecycle
-from instard.model.events import Event
+from instard.model.events import Event, FreezeTried, Resume, Suspend, Thawed
 from instard.model.job import Record, Spec
 from instard.model.transition import Surroundings
 from instard.runner import clock
@@ -45,16 +45,18 @@ class Jobs:
         self._store.jobs.put(job, clock.now().wall)
         return f"{job.job.id}.{job.steps}"
 
-    def tell(self, id: str, event: Event) -> None:
+    def tell(self, id: str, event: Event, *, ticks: bool = True) -> None:
         if record := self._store.jobs.get(id):
-            self.apply(record, event)
+            self.apply(record, event, ticks=ticks)
 
-    def apply(self, record: Record, event: Event) -> None:
+    def apply(self, record: Record, event: Event, *, ticks: bool = True) -> None:
         """`record` must be as the store has it. It is changed, but what its members do in turn is not in it."""
         before, now, surroundings = record.snapshot(), clock.now(), self._surroundings(record)
-        asked = lifecycle.handle(record, event, now, surroundings)
+        asked = lifecycle.handle(record, event, now, surroundings, ticks=ticks)
         if asked is None:
             return
+        if isinstance(event, Suspend | Resume):
+            self._drop_freezer_answers(record.job.id)
         if effects.Look() in asked:
             asked.remove(effects.Look())
             asked += lifecycle.handle(record, self._runner.look(record), now, surroundings) or []
@@ -67,6 +69,10 @@ class Jobs:
                 self._store.after_commit(functools.partial(self._perform, record.snapshot(), effect))
             else:
                 self._change(record, effect)
+
+    def _drop_freezer_answers(self, id: str) -> None:
+        """They are about an earlier wish. The record asks again for what it wants now."""
+        self.answers = [each for each in self.answers if each[0] != id or not isinstance(each[1], FreezeTried | Thawed)]
 
     def _surroundings(self, record: Record) -> Surroundings:
         waits = self._store.queue.waits(record.job.id) if record.is_waiting else {}
@@ -84,9 +90,11 @@ class Jobs:
         match change:
             case effects.Tell(id, event):
                 self.tell(id, event)
-            case effects.TellMembers(event):
-                for id in store.jobs.member_ids(record.job.id):
-                    self.tell(id, event)
+            case effects.TellMembers(event, ids):
+                for id in ids or store.jobs.member_ids(record.job.id):
+                    self.tell(id, event, ticks=False)
+            case effects.Wake(id):
+                store.jobs.wake(id)
             case effects.CancelUnstarted(tasks):
                 store.bookings.cancel_unstarted(record, tasks)
                 store.after_commit(functools.partial(store.notifier.notify_all, _about_tasks_of(record.job.id)))

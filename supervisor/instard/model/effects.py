@@ -42,9 +42,16 @@ class Tell(Change, frozen=True):
 
 
 class TellMembers(Change, frozen=True):
-    """The unfinished steps of a job, or the started tasks of an array."""
+    """They only take note, and act in later turns, a few at a time."""
 
     event: Event
+    ids: list[str] | None = None  # By default, all unfinished steps of a job, or all started tasks of an array.
+
+
+class Wake(Change, frozen=True):
+    """Have another job look again, in a later turn."""
+
+    id: str
 
 
 class CancelUnstarted(Change, frozen=True):

@@ -32,7 +32,7 @@ def sweep(transition: Transition, event: events.Tick) -> None:
     if record.suspension:
         record.run.lingers = False  # Its leftovers are frozen, and would not end by themselves.
     suspension.end(transition, "it has ended")
-    if transition.surroundings.steps:  # Each step tells its job when it has finished.
+    if transition.surroundings.steps:  # Each step wakes its job when it has finished.
         stopping.stop_steps(transition, record.stop.grace if record.stop else 0)
         transition.ask(Thaw())
     else:

@@ -10,8 +10,8 @@ from enum import StrEnum
 from instar.messages import HookResult
 from instard.model import arrays, ending, hooks, starting, stopping, suspension
 from instard.model import events as on
-from instard.model.clock import Now
-from instard.model.effects import Effect, Tell
+from instard.model.clock import AT_ONCE, Now
+from instard.model.effects import Effect, Tell, Wake
 from instard.model.job import Chain, Record
 from instard.model.table import Cell, Row, Table
 from instard.model.transition import Surroundings, Transition
@@ -53,17 +53,24 @@ def phase_of(record: Record) -> Phase:
     return Phase.LAUNCHING if job.state == "starting" else Phase.RUNNING
 
 
-def handle(record: Record, event: on.Event, now: Now, surroundings: Surroundings) -> list[Effect] | None:
-    """Changes `record`, and returns the effects. With None, the event was late and the record is untouched."""
+def handle(
+    record: Record, event: on.Event, now: Now, surroundings: Surroundings, *, ticks: bool = True
+) -> list[Effect] | None:
+    """Changes `record`, and returns the effects. With None, the event was late and the record is untouched.
+
+    Without `ticks`, it only takes note, and is due at once. That is for a wish that goes to many jobs in one turn.
+    """
     if record.is_finished:
         return None
     transition, before = Transition(record, now, surroundings), record.job.state
     if not isinstance(event, on.Tick) and not TABLE.fire(record, event, transition):
         return None
     phase = None
-    while phase is not phase_of(record):
+    while ticks and phase is not phase_of(record):
         phase = phase_of(record)
         TABLE.fire(record, _TICK, transition)
+    if not ticks:
+        transition.wake_by(AT_ONCE)
     _wrap_up(transition, before)
     return transition.effects
 
@@ -79,7 +86,7 @@ def _wrap_up(transition: Transition, before: str) -> None:
     if job.parent and record.kind == "task" and arrays.bucket(before) != arrays.bucket(job.state):
         transition.do(Tell(job.parent, on.TaskMoved(record, before)))
     if job.parent and record.kind == "step" and record.is_finished:
-        transition.do(Tell(job.parent, _TICK))
+        transition.do(Wake(job.parent))
 
 
 def _nothing(transition: Transition, event: on.Event) -> None:

@@ -1,5 +1,6 @@
 """The table that moves one slot of a service: its instance starts, settles, ends, and backs off or is done."""
 
+import math
 from enum import StrEnum
 
 import msgspec
@@ -28,6 +29,7 @@ from instard.model.slot_events import (
     Surroundings,
     Unwanted,
 )
+from instard.model.stopping import would_hasten
 from instard.model.table import Cell, Row, Table
 
 
@@ -150,13 +152,10 @@ def _why_unwanted(service: Service, slot: Slot) -> str:
     return "scaled down" if service.newest.release == slot.release else "replaced"
 
 
-def _stop(transition: SlotTransition, record: Record, state: str, reason: str, most_grace: float | None = None) -> None:
+def _stop(transition: SlotTransition, record: Record, state: str, reason: str, most_grace: float = math.inf) -> None:
     signum, grace, children_too = transition.slot.stop
-    is_new = record.stop is None and record.run.lingers  # After an exit, a stop ends the time of the leftovers.
-    is_hurried = record.stop is not None and most_grace is not None and record.stop.grace > most_grace
-    if is_new or is_hurried:
-        grace = grace if most_grace is None else min(grace, most_grace)
-        transition.do(Tell(record.job.id, AskStop(state, reason, grace, signum, children_too)))
+    if would_hasten(record, most_grace):
+        transition.do(Tell(record.job.id, AskStop(state, reason, min(grace, most_grace), signum, children_too)))
 
 
 def _follow(transition: SlotTransition, record: Record) -> bool:

@@ -57,9 +57,16 @@ def requeue(transition: Transition, event: events.Requeue) -> None:
 
 
 def stop_steps(transition: Transition, grace: float) -> None:
-    if transition.surroundings.steps:
+    """This runs again whenever a step has finished, so it leaves out those for which the stop is no news."""
+    ids = [step.job.id for step in transition.surroundings.steps if would_hasten(step, grace)]
+    if ids:
         reason = f"ended with job {transition.record.job.id}"
-        transition.do(TellMembers(events.AskStop("cancelled", reason, grace)))
+        transition.do(TellMembers(events.AskStop("cancelled", reason, grace), ids))
+
+
+def would_hasten(record: Record, grace: float) -> bool:
+    """After an exit, a stop only ends the time of the leftovers."""
+    return record.stop.grace > grace if record.stop else record.run.lingers
 
 
 def keep_time(transition: Transition) -> None:

@@ -41,6 +41,7 @@ def suspend(transition: Transition, event: events.Suspend) -> None:
     if suspension.thawing:  # It may be running already, so it must be frozen anew.
         _credit(record, now)
         suspension.thawing, suspension.frozen, suspension.asked = False, None, now
+        suspension.announced = False
 
 
 def resume(transition: Transition, event: events.Resume) -> None:

@@ -89,7 +89,7 @@ class Instances:
                 case on.CountRestart():
                     self._store.tallies.add("service restarts", service.name)
                 case effects.Tell(id, event):
-                    self._jobs.tell(id, event)
+                    self._jobs.tell(id, event, ticks=False)
                 case effects.Say():
                     self._store.after_commit(functools.partial(say, effect))
 
