@@ -1,7 +1,5 @@
 """The two ways in which the daemon says no, and the words for a cause."""
 
-from typing import Any
-
 from instar._exchange import INTERFACE
 from instar.errors import CallError
 
@@ -14,7 +12,7 @@ class LoadError(Exception):
         self.reason = reason
 
 
-def refusal(name: str, message: str, /, **details: Any) -> CallError:
+def refusal(name: str, message: str, /, **details: object) -> CallError:
     return CallError(f"{INTERFACE}.{name}", {**details, "message": message})
 
 

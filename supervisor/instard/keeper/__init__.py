@@ -1,7 +1,8 @@
 """The keeper: the parent of every job, because only a parent learns an exit status.
 
 It has no policy. It runs from an archive that the daemon builds of this folder and `SHARED_MODULES`,
-on the standard library alone. Its link carries JSON lines with an `op`, and changes only by addition.
+on the standard library alone. It imports `typing` only for the type checker, as each fork copies its memory.
+Its link carries JSON lines with an `op`, and changes only by addition.
 
 A *child* is a process that the keeper forks and follows. A daemon or keeper of an older release depends on the words
 of the link, the journal and the snapshot, so some of those differ from the code's:

@@ -7,6 +7,8 @@ Each page that Python touches here is copied, which is most of a launch's cost. 
 without the enums that `signal` wraps around it.
 """
 
+from __future__ import annotations
+
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import errno
@@ -16,10 +18,13 @@ import json
 import os
 import pwd
 import termios
-from typing import Any, NoReturn
 
 from instard import linux
 from instard.keeper import rlimits
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
 
 CANNOT_RUN, NOT_FOUND = 126, 127
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -19,6 +19,8 @@ A child is a plain dictionary, the same in memory, in the journal, in a report a
     ready, probe            when it sent READY=1, and the address of the socket that it alone listens on
 """
 
+from __future__ import annotations
+
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import errno
@@ -30,7 +32,6 @@ import socket
 import termios
 import time
 from collections.abc import Callable
-from typing import Any
 
 from instard import linux
 from instard.keeper.child import CANNOT_RUN, become
@@ -41,7 +42,12 @@ from instard.keeper.output import STREAMS, Outputs, log_of
 from instard.keeper.sockets import Sockets
 from instard.keeper.tuning import shed_tuning
 
-Child = dict[str, Any]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Child = dict[str, Any]
+
 _ALL_SIGNALS = signal.valid_signals()
 _REAP_POLL_SECONDS = 0.02
 _REAP_POLLS = 100

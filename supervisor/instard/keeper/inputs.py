@@ -1,5 +1,7 @@
 """A child's stdin, when a client feeds it: a pipe, or a terminal. Nothing is buffered here."""
 
+from __future__ import annotations
+
 import binascii
 import contextlib
 import fcntl
@@ -8,11 +10,14 @@ import os
 import struct
 import termios
 from collections.abc import Callable
-from typing import Any
 
 from instard.keeper.loop import Loop
 
-_Sink = Callable[[dict[str, Any]], None]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    _Sink = Callable[[dict[str, Any]], None]
 
 
 class Inputs:

@@ -4,10 +4,15 @@ One JSON object a line; the last line about a child counts. Nothing is synced: t
 death of a process, and after a power cut the children are dead too.
 """
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Iterable
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _SLACK_LINES = 2000
 

@@ -1,5 +1,7 @@
 """The keeper's life: its start, its link to the daemon, its upgrade in place and its end."""
 
+from __future__ import annotations
+
 import contextlib
 import faulthandler
 import functools
@@ -11,7 +13,6 @@ import socket
 import sys
 import time
 import traceback
-from typing import Any
 
 from instard import linux
 from instard.frames import Frames
@@ -20,6 +21,10 @@ from instard.keeper.children import Children
 from instard.keeper.loop import Loop
 from instard.keeper.thaw import thaw
 from instard.stderr import SILENT_SIGNALS, reopen, say, say_ignored
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _IDLE_SECONDS = 30.0  # Long enough for the front to restart a crashed daemon.
 _SIGNALS = {signal.SIGCHLD, *SILENT_SIGNALS}

@@ -4,20 +4,26 @@ The child holds its end read-write, so it gets no SIGPIPE while there is no keep
 reads on. A log exists only once there is something in it.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import functools
 import os
 import stat
 from collections.abc import Callable
-from typing import Any
 
 from instard import linux
 from instard.keeper import logs
 from instard.keeper.loop import Loop
 from instard.stderr import say
 
-Child = dict[str, Any]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Child = dict[str, Any]
+
 STREAMS = ("out", "err")
 _FLUSH_BYTES = 2 << 20  # Twice what a pipe can hold. A flush needs a bound, as a leftover process may write on.
 _DEFAULT_CAP = 1 << 20

@@ -4,9 +4,14 @@ Only a chosen limit must hold. The others come as close as the keeper's own hard
 one of those needs CAP_SYS_RESOURCE.
 """
 
+from __future__ import annotations
+
 import contextlib
 import resource
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 UNLIMITED = 2**64 - 1  # This is the kernel's value, which compares as the largest, unlike Python's -1.
 NAMES = (  # The index of a name is the kernel's number for it.

@@ -1,15 +1,20 @@
 """Takes new code through a keeper's life, in a scratch folder, before the real keeper execs it."""
 
+from __future__ import annotations
+
 import json
 import os
 import signal
 import socket
-from typing import Any
 
 from instard.frames import Frames
 from instard.keeper import SOCKET_NAME
 from instard.keeper.child import NOT_FOUND
 from instard.keeper.main import Keeper, claim
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _LIMIT_SECONDS = 60
 

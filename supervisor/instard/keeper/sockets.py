@@ -1,5 +1,7 @@
 """The sockets of services: those that they listen on, and each instance's own for sd_notify and for probes."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import functools
@@ -8,12 +10,16 @@ import socket
 import struct
 import time
 from collections.abc import Callable
-from typing import Any
 
 from instard import linux
 from instard.keeper.loop import Loop
 
-Child = dict[str, Any]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Child = dict[str, Any]
+
 _CREDENTIALS = struct.Struct("iII")
 
 
