@@ -110,10 +110,30 @@ def _how_to_start(path: str, options: argparse.Namespace, command: str) -> str:
     return f"{purpose} one with: instard --detach" + (f" --dir {folder}" if folder else "")
 
 
+class _Parser(argparse.ArgumentParser):
+    """It measures the terminal only once it has something to show.
+
+    argparse makes a formatter for each argument that is added, and one without a width imports shutil, which is slow.
+    """
+
+    def __init__(self, prog: str, description: str, epilog: str) -> None:
+        super().__init__(prog, None, description, epilog, formatter_class=self._unmeasured, allow_abbrev=False)
+
+    @staticmethod
+    def _unmeasured(prog: str) -> argparse.HelpFormatter:
+        return argparse.HelpFormatter(prog, width=80)
+
+    def format_help(self) -> str:
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        return super().format_help()
+
+    def format_usage(self) -> str:
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        return super().format_usage()
+
+
 def _parser(prog: str, description: str, epilog: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog, None, description, epilog, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = _Parser(prog, description, epilog)
     parser.add_argument("--socket", metavar="PATH", help="the daemon's socket (or set INSTAR_SOCKET)")
     parser.add_argument("--dir", help="the folder given to instard --dir (or set INSTAR_DIR)")
     parser.add_argument("--json", action="store_true", help="print the daemon's own objects")

@@ -87,6 +87,9 @@ class Folder:
         return sorted(pids - {0})  # 0 is a process of another pid namespace; kill(0) would hit us.
 
     def remove(self) -> None:
+        with contextlib.suppress(OSError):  # Most groups have none inside, which spares us the walk.
+            os.rmdir(self._name, dir_fd=self._handle)
+            return
         for folder in reversed(list(self.tree())):
             with contextlib.suppress(FileNotFoundError):
                 os.rmdir(folder._name, dir_fd=self._handle)

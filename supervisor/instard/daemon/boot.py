@@ -50,7 +50,7 @@ class Boot:
 
 def before_imports() -> Boot:
     global _capture, _is_loading
-    gc.disable()  # Imports make much that lives for ever, and no garbage.
+    gc.disable()  # Imports make much that lives for ever, and little garbage.
     boot = Boot(sys.argv[1])
     for fd in (boot.front_fd, boot.hangup_fd, boot.rpc_fd, boot.ok_fd, boot.link_fd, boot.stderr_fd):
         if fd >= 0:

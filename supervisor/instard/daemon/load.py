@@ -3,7 +3,6 @@
 import hashlib
 import os
 import sys
-from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -114,8 +113,11 @@ def _find_devices(loaded: Loaded, document: Document) -> None:
 def _own_code() -> Settings:
     digest = hashlib.sha256()
     for package in (instar, instard):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(path.read_bytes())
+        for folder, subfolders, names in os.walk(package.__path__[0]):  # pathlib takes three times as long.
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            for name in sorted(name for name in names if name.endswith(".py")):
+                with open(f"{folder}/{name}", "rb", buffering=0) as file:
+                    digest.update(file.read())
     python = f"{sys.version.split()[0]} in {os.path.realpath(sys.prefix)}".encode(errors="replace").decode()
     shown = {"version": instar.__version__, "code": digest.hexdigest()[:8], "python": python}
     return {f"instar.{key}": setting(value, value) for key, value in shown.items()}

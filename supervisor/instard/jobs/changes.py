@@ -64,9 +64,10 @@ class Jobs:
             if isinstance(effect, effects.Announce):
                 self._store.events.append(effect.job)
         self._save(before, record)
+        saved = record.snapshot()  # The caller may change the record again before the commit.
         for effect in asked:
             if isinstance(effect, effects.Action):
-                self._store.after_commit(functools.partial(self._perform, record.snapshot(), effect))
+                self._store.after_commit(functools.partial(self._perform, saved, effect))
             else:
                 self._change(record, effect)
 
@@ -119,8 +120,9 @@ class Jobs:
             self._close_books(record)
         if job.service and (has_moved or not record.is_ending):
             store.services.wake(job.service)
-        store.announce(topics.state_of(job.id))
-        store.announce(topics.output_of(job.service or job.id))
+        if has_moved or not job.array:  # An array is saved for each of its tasks, which its waiters need not hear of.
+            store.announce(topics.state_of(job.id))
+            store.announce(topics.output_of(job.service or job.id))
 
     def _close_books(self, record: Record) -> None:
         store = self._store

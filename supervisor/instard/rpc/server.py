@@ -42,7 +42,7 @@ class Server:
         self._scrapers: OrderedDict[int, Connection] = OrderedDict()
         self._by_uid: Counter[int] = Counter()
         self._ready: dict[Connection, None] = {}
-        self._nap = trio.CancelScope()
+        self._nap: trio.CancelScope | None = None
         self._is_starved = False
 
     def __len__(self) -> int:
@@ -67,9 +67,11 @@ class Server:
         else:
             with trio.move_on_after(seconds) as self._nap:
                 await trio.lowlevel.wait_readable(self._epoll)
+            self._nap = None
 
     def end_nap(self) -> None:
-        self._nap.cancel()
+        if self._nap:
+            self._nap.cancel()
 
     def poll(self) -> list[Connection]:
         """Read and accept what has come. Returns the connections that can take a step."""
@@ -164,7 +166,7 @@ class Server:
 
     def _schedule(self, connection: Connection) -> None:
         self._ready[connection] = None
-        self._nap.cancel()
+        self.end_nap()
 
     def _serve(self, connection: Connection) -> None:
         state, protocol = connection.state, self._protocols[connection.state.protocol]
