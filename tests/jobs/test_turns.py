@@ -76,3 +76,16 @@ def test_a_job_that_ran_between_two_suspensions_gets_its_postsuspend_hook_twice(
     node.tell(job, SUSPEND)
     node.settle()
     assert f"{job}:hook-2" in node.machine.running()
+
+
+def test_an_abandoned_hook_is_killed_although_a_crash_lost_the_first_kill(node):
+    job = started(node)
+    node.tell(job, SUSPEND)
+    node.settle()
+    node.machine.mono += 100
+    node.machine.actions_left = 0
+    with pytest.raises(Crash):
+        node.settle()
+    node.restart()
+    node.settle()
+    assert node.record(job).job.hooks[0].outcome == "timeout" and list(node.machine.children) == [job]

@@ -1,6 +1,7 @@
 """Random wishes, exits, failures and crashes, against what must hold for every job."""
 
 import contextlib
+import copy
 import itertools
 from collections import Counter, defaultdict
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from instar.errors import CallError
-from instar.messages import Event
+from instar.messages import Event, Limits
 from instard.config import model
 from instard.model import events, ids
 from instard.model.amounts import RESOURCES, needs
@@ -26,6 +27,7 @@ WISHES = st.sampled_from(
         events.AskStop("cancelled", "cancelled by ann", 0),
         events.Requeue("requeued by ann", 5),
         events.Release(0),
+        events.Amend(Limits(cpus=0.5), 20, 1),
         events.Suspend("ann", False),
         events.Suspend("root", True),
         events.Resume("a", True),
@@ -44,6 +46,12 @@ class Lives(RuleBasedStateMachine):
     def begin(self, hooks):
         self.node = Simulation(queue=model.Queue(cpus=2, memory=8), hooks=hooks, gpus=1)
         self.machine, self.finished = self.node.machine, {}
+        job = self.node.submit()  # Some work runs from the start, or few lives would get far.
+        self.node.submit(array="0-1")
+        for _ in range(3):
+            self.hooks_accept()
+        self.node.submit(step_of=job)
+        self.node.settle()
 
     @contextlib.contextmanager
     def daemon(self):
@@ -80,11 +88,17 @@ class Lives(RuleBasedStateMachine):
             with self.daemon():
                 self.node.submit(step_of=job.job.id)
 
-    @rule(pick=PICK, wish=WISHES, settles=st.booleans())
-    def wish(self, pick, wish, settles):
+    @rule(pick=PICK, wishes=st.lists(st.tuples(WISHES, st.booleans()), min_size=1, max_size=3))
+    def wish(self, pick, wishes):
+        for wish, settles in wishes:
+            self.one_wish(pick, wish, settles)
+
+    def one_wish(self, pick, wish, settles):
         record = self.pick(pick, self.unfinished())
         if record is None or (record.kind == "step" and not isinstance(wish, events.AskStop)):
             return
+        if isinstance(wish, events.Amend):
+            wish = copy.deepcopy(wish)  # The record keeps its limits.
         with self.daemon(), contextlib.suppress(CallError):
             self.node.tell(record.job.id, wish)
             if settles:

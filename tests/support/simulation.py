@@ -113,8 +113,10 @@ class Machine:
                 self.fork(child, cgroup)
             case effects.LaunchHook(chain):
                 self.fork(chain.child)
-            case effects.KillHook() if record.run.chain and record.run.chain.child in self.running():
-                self.end(record.run.chain.child, 9)
+            case effects.KillHook(leader):
+                for id in self.running():
+                    if self.children[id]["pid"] == leader.pid:
+                        self.end(id, 9)
             case effects.AskReport(id):
                 self.unsent.append(id)
             case effects.CloseOutput() if child in self.children:

@@ -7,10 +7,12 @@ import math
 
 import trio
 
+from instard.backend import Leader
 from instard.jobs import salvage
 from instard.jobs.changes import Jobs
 from instard.logs.log import Log
 from instard.model import events, ids, stopping
+from instard.model.effects import KillHook
 from instard.model.events import Report
 from instard.model.job import Record
 from instard.model.states import STARTED_STATES
@@ -108,6 +110,10 @@ class JobLoop(Worker, Listener):
             return
         elif report.exit and ids.number_of(report.id):
             self._store.after_commit(functools.partial(self._keeper.forget, report.id))
+        elif record and ids.is_hook(report.id) and report.pid and report.ticks is not None:
+            # It was abandoned, and a crash may have lost the kill.
+            kill = KillHook(Leader(report.pid, report.ticks))
+            self._store.after_commit(functools.partial(self._runner.perform, record, kill))
 
     def _last_words(self, hook: Report) -> str:
         if hook.exit is None:
@@ -121,7 +127,7 @@ class JobLoop(Worker, Listener):
         running = {child for child in state.running if not ids.is_probe(child)}
         known = running | {report.id for report in ended}
         ours, in_motion = self._children()
-        for child in running & in_motion:
+        for child in (running & in_motion).union(filter(ids.is_hook, running)):
             self._keeper.ask_report(child)
         with self._store.transaction():
             if known != ours or salvage.is_pending(self._store):
@@ -134,11 +140,11 @@ class JobLoop(Worker, Listener):
         self._store.queue.alarm.ring()
 
     def _children(self) -> tuple[set[str], set[str]]:
-        """All that the keeper should know, and those of them whose last report we may have missed."""
+        """All that the keeper should know, and the runs whose last report we may have missed."""
         table = self._store.jobs
         numbers, hooks = table.run_numbers(), table.hooks_in_flight()
         by_state = {state: {ids.run_id(id, numbers.get(id, 1)) for id in table.ids(state)} for state in STARTED_STATES}
-        return hooks.union(*by_state.values()), hooks | by_state["starting"] | by_state["stopping"]
+        return hooks.union(*by_state.values()), by_state["starting"] | by_state["stopping"]
 
     def _on_missing(self, child: str) -> None:
         record = self._store.jobs.get(ids.job_of(child))
