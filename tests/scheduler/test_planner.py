@@ -29,10 +29,10 @@ class QueueMachine(RuleBasedStateMachine):
         self.node.restart()
         start = self.node.scheduler.start
 
-        def watched(record):
+        def watched(record, **options):
             owed = self.owed[record.job.parent or record.job.id]
             self.check_overtaking(owed[0])
-            start(record)
+            start(record, **options)
             owed[1] -= 1
             self.started.append(record.job.id)
             self.running[record.job.id] = record.job

@@ -20,7 +20,8 @@ class Folder:
 
     @property
     def path(self) -> str:
-        return os.path.normpath(os.path.join(os.readlink(f"/proc/self/fd/{self._handle}"), self._name))
+        root = os.readlink(f"/proc/self/fd/{self._handle}")
+        return os.path.normpath(f"{root}/{self._name}")
 
     def make(self) -> None:
         try:
@@ -56,7 +57,7 @@ class Folder:
 
     def table(self, file: str) -> dict[str, int]:
         words = self.read(file).split()
-        return {key: int(value) for key, value in zip(words[::2], words[1::2], strict=False)}
+        return dict(zip(words[::2], map(int, words[1::2]), strict=False))
 
     def write(self, file: str, value: object) -> None:
         try:

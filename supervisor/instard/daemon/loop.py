@@ -39,6 +39,8 @@ class Loop:
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
             self.turn()
+            if self._next_due() <= time.monotonic():  # The actions have mostly left answers. Yielding first costs time.
+                self.turn()
             await self._server.nap(self._next_due() - time.monotonic())
 
     def _next_due(self) -> float:

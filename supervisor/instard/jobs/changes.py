@@ -34,10 +34,10 @@ class Jobs:
         self._save(Record(msgspec.structs.replace(job, state="queued"), bars_downgrade=record.bars_downgrade), record)
 
     def next_task(self, array: Record) -> Record:
+        """Moves the array's position on. That is saved when the task is started, with this `array`."""
         task = arrays.take_next(array)
         while self._store.jobs.has_row(task.job.id):  # It was cancelled before its turn.
             task = arrays.take_next(array)
-        self._store.jobs.put(array, clock.now().wall)
         return task
 
     def next_step_id(self, job: Record) -> str:
@@ -49,8 +49,11 @@ class Jobs:
         if record := self._store.jobs.get(id):
             self.apply(record, event, ticks=ticks)
 
-    def apply(self, record: Record, event: Event, *, ticks: bool = True) -> None:
-        """`record` must be as the store has it. It is changed, but what its members do in turn is not in it."""
+    def apply(self, record: Record, event: Event, *, ticks: bool = True, array: Record | None = None) -> None:
+        """`record` must be as the store has it. It is changed, but what its members do in turn is not in it.
+
+        A task that has come from `next_task` brings its `array`.
+        """
         before, now, surroundings = record.snapshot(), clock.now(), self._surroundings(record)
         asked = lifecycle.handle(record, event, now, surroundings, ticks=ticks)
         if asked is None:
@@ -68,6 +71,8 @@ class Jobs:
         for effect in asked:
             if isinstance(effect, effects.Action):
                 self._store.after_commit(functools.partial(self._perform, saved, effect))
+            elif array and isinstance(effect, effects.Tell):
+                self.apply(array, effect.event)
             else:
                 self._change(record, effect)
 

@@ -65,10 +65,8 @@ def handle(
     transition, before = Transition(record, now, surroundings), record.job.state
     if not isinstance(event, on.Tick) and not TABLE.fire(record, event, transition):
         return None
-    phase = None
-    while ticks and phase is not phase_of(record):
-        phase = phase_of(record)
-        TABLE.fire(record, _TICK, transition)
+    if ticks:
+        TABLE.repeat(record, _TICK, transition)
     if not ticks:
         transition.wake_by(AT_ONCE)
     _wrap_up(transition, before)

@@ -26,12 +26,21 @@ class Table:
 
     def fire(self, subject: object, event: object, context: object) -> bool:
         """Returns False if there is no such cell. The event is then late, and changes nothing."""
-        before = self.phase_of(subject)
+        return self._fire(self.phase_of(subject), subject, event, context) is not None
+
+    def repeat(self, subject: object, event: object, context: object) -> None:
+        """Fire until the phase stays the same."""
+        before, after = None, self.phase_of(subject)
+        while after is not before:
+            before = after
+            after = self._fire(before, subject, event, context) or before
+
+    def _fire(self, before: StrEnum, subject: object, event: object, context: object) -> StrEnum | None:
         cell = self.rows[before].get(type(event))
         if cell is None:
-            return False
+            return None
         cell.handler(context, event)
         after = self.phase_of(subject)
         if after is not before and after not in cell.leads_to:
             raise IllegalTransition(f"{type(event).__name__} does not lead from {before} to {after}")
-        return True
+        return after

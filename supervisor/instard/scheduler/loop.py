@@ -43,16 +43,20 @@ class Scheduler(Worker):
         for number in starts:
             record = self._store.jobs.get(str(number))
             assert record
-            self.start(self._jobs.next_task(record) if record.job.array else record)
+            if record.job.array:
+                self.start(self._jobs.next_task(record), array=record)
+            else:
+                self.start(record)
         if len(starts) < _BATCH:  # The starts have rung the alarm, but they make room for nobody.
             self.alarm.clear()
 
     def on_failure(self, error: Exception) -> None:
         log.error("cannot record the start of a job: %s; trying again", error)
 
-    def start(self, record: Record, gpus: list[str] | None = None) -> None:
+    def start(self, record: Record, gpus: list[str] | None = None, *, array: Record | None = None) -> None:
         """Also for what does not queue: a step, an instance, or a job that starts now. An instance brings its GPUs."""
-        self._jobs.apply(record, self._beside_its_job(record) if record.kind == "step" else self._place(record, gpus))
+        event = self._beside_its_job(record) if record.kind == "step" else self._place(record, gpus)
+        self._jobs.apply(record, event, array=array)
 
     def _place(self, record: Record, gpus: list[str] | None) -> Start:
         job, trees, reservations = record.job, self._groups.trees, self.queue.reservations

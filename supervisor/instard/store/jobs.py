@@ -45,14 +45,14 @@ class JobTable:
     def put(self, record: Record, now: float) -> None:
         """Only the row. `now` is Unix time."""
         job, chain = record.job, record.run.chain
-        sql = """INSERT INTO jobs (id, kind, parent, state, hook, wake_at, finished_at, body) VALUES (?,?,?,?,?,?,?,?)
-                 ON CONFLICT (id) DO UPDATE SET state = excluded.state, hook = excluded.hook,
-                     wake_at = excluded.wake_at, finished_at = excluded.finished_at, body = excluded.body"""
-        parent, hook = job.parent or job.service, chain.child if chain else None
         finished_at = now if record.is_finished else None
-        self._db.write(
-            sql, job.id, record.kind, parent, job.state, hook, record.wake, finished_at, encode_record(record)
-        )
+        row = (job.state, chain.child if chain else None, record.wake, finished_at, encode_record(record), job.id)
+        update = "UPDATE jobs SET state = ?, hook = ?, wake_at = ?, finished_at = ?, body = ? WHERE id = ?"
+        if not self._db.write(update, *row).rowcount:  # Most rows exist, and for those an upsert is slower.
+            sql = (
+                "INSERT INTO jobs (state, hook, wake_at, finished_at, body, id, kind, parent) VALUES (?,?,?,?,?,?,?,?)"
+            )
+            self._db.write(sql, *row, record.kind, job.parent or job.service)
         self.alarm.set(record.wake)
 
     def wake(self, id: str) -> None:
