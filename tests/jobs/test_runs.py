@@ -9,13 +9,17 @@ import pytest
 
 from tests.support.harness import alive, hook, until
 
-# Cancel with hangUp becomes a requeue.
+# Cancel with hangUp becomes a requeue. A run that the daemon takes for missing leaves a file.
 REQUEUE = """
+from pathlib import Path
+
 from instard.jobs.changes import Jobs
-from instard.model.events import AskStop, Requeue
+from instard.model.events import AskStop, Missing, Requeue
 
 def setup(context, apply=Jobs.apply):
     def requeue(self, record, event, **options):
+        if isinstance(event, Missing):
+            Path({missed!r}).touch()
         is_ours = isinstance(event, AskStop) and event.hangs_up
         apply(self, record, Requeue("requeued", event.grace) if is_ours else event, **options)
     Jobs.apply = requeue
@@ -25,7 +29,7 @@ def setup(context, apply=Jobs.apply):
 @pytest.fixture
 def node(idle):
     hooks = "".join(hook(idle, event, f"echo {event} >>{idle.dir}/hooks") for event in ("prolog", "epilog"))
-    idle.configure(hooks + idle.plugin("requeue", REQUEUE))
+    idle.configure(hooks + idle.plugin("requeue", REQUEUE.format(missed=f"{idle.dir}/missed")))
     return idle.start()
 
 
@@ -48,6 +52,7 @@ def test_each_run_has_its_own_process_and_cgroup_and_the_job_ends_after_its_last
     node.client.reconfigure()
     node.roll_back()
     node.kill_daemon()
+    assert node.client.get_job(first.id).pid == second.pid and not (node.dir / "missed").exists()
     third = run_again(node, second, 2)
     step = node.finished("echo step", in_job=first.id)
     assert (step.state, node.output(step.id)) == ("succeeded", b"step\n")

@@ -121,30 +121,38 @@ class JobLoop(Worker, Listener):
         return Log(self._store.state_dir, hook.id).last_words(_HOOK_MESSAGE_BYTES, lambda entry: entry.stream == 1)
 
     def on_attached(self, state: KeeperState) -> None:
-        """Compare the keeper's whole state with the store, at once, so that no call sees a job that has ended."""
+        """Compare the keeper's whole state with the store, at once, so that no call sees a job that has ended.
+
+        Clients wait meanwhile, so this works on sets, and makes no call for a job that simply runs.
+        """
         self._forget()
         ended = [report for report in state.ended if not ids.is_probe(report.id)]
-        running = {child for child in state.running if not ids.is_probe(child)}
-        known = running | {report.id for report in ended}
+        running, over = set(state.running), {report.id for report in ended}
         ours, in_motion = self._children()
-        for child in (running & in_motion).union(filter(ids.is_hook, running)):
+        strangers = {child for child in (running - ours) | (over - ours) if not ids.is_probe(child)}
+        abandoned_hooks = {child for child in strangers if ids.is_hook(child)}
+        for child in running & (in_motion | abandoned_hooks):
             self._keeper.ask_report(child)
         with self._store.transaction():
-            if known != ours or salvage.is_pending(self._store):
-                for child in salvage.notice(self._store, known - ours) & running:
+            if strangers or salvage.is_pending(self._store):
+                for child in salvage.notice(self._store, strangers) & running:
                     self._keeper.ask_report(child)
-            for child in sorted(ours - known):
+            for child in sorted(ours - running - over):
                 self._on_missing(child)
             for report in ended:
                 self._take(report)
         self._store.queue.alarm.ring()
 
     def _children(self) -> tuple[set[str], set[str]]:
-        """All that the keeper should know, and the runs whose last report we may have missed."""
+        """All that the keeper should know, and those whose last report we may have missed."""
         table = self._store.jobs
         numbers, hooks = table.run_numbers(), table.hooks_in_flight()
-        by_state = {state: {ids.run_id(id, numbers.get(id, 1)) for id in table.ids(state)} for state in STARTED_STATES}
-        return hooks.union(*by_state.values()), by_state["starting"] | by_state["stopping"]
+        by_state = {state: set(table.ids(state)) for state in STARTED_STATES}
+        for children in by_state.values():
+            for id in numbers.keys() & children:
+                children.remove(id)
+                children.add(ids.run_id(id, numbers[id]))
+        return hooks.union(*by_state.values()), hooks | by_state["starting"] | by_state["stopping"]
 
     def _on_missing(self, child: str) -> None:
         record = self._store.jobs.get(ids.job_of(child))

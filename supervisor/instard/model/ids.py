@@ -9,6 +9,7 @@ A first run keeps the job's own id and cgroup, because the first release knows n
 """
 
 import re
+from collections.abc import Iterable
 
 from instard.model.job import Record
 
@@ -45,6 +46,10 @@ def is_hook(child: str) -> bool:
 
 def is_probe(child: str) -> bool:
     return ":probe-" in child
+
+
+def probes_among(children: Iterable[str]) -> set[str]:
+    return {child for child in children if ":probe-" in child}
 
 
 def number_of(child: str) -> int:

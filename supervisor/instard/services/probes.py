@@ -127,7 +127,7 @@ class Probes(Listener):
                 self._notifier.unsubscribe(keeper_link.CHANGED, wake)
 
     def on_attached(self, state: KeeperState) -> None:
-        for child in filter(ids.is_probe, state.running):
+        for child in ids.probes_among(state.running):
             self._keeper.ask_report(child)
         self.on_reports(state.ended)
 
