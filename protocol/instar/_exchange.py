@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 INTERFACE = "io.instar"
 RECONNECT_SECONDS = 30.0
+HUNG_UP = "the daemon closed the connection"  # A bridge says this too, and its client looks for these words.
 _MAX_REPLY_BYTES = 64 << 20
 _KEYED = {f"{INTERFACE}.{name}" for name in ("Submit", "Signal", "Reconfigure", "Resume", "VoteResume")}
 _KEYED |= {f"{INTERFACE}.{name}" for name in ("StartServices", "RestartServices", "ScaleService")}
@@ -54,7 +55,7 @@ class Exchange:
 
     def receive(self, data: bytes) -> None:
         if not data:
-            raise ConnectionResetError(0, "the daemon closed the connection")
+            raise ConnectionResetError(0, HUNG_UP)
         self._unparsed += data
         if len(self._unparsed) > _MAX_REPLY_BYTES:
             raise ProtocolError("the reply is larger than 64 MiB")

@@ -105,8 +105,10 @@ class Link:
             else:
                 while not _is_accepted(sock, self.path):
                     yield Pause(seconds=_BACKLOG_SECONDS)
-        except BaseException:
+        except BaseException as error:
             sock.close()
+            if isinstance(error, ConnectionResetError):  # The bridge had reached a daemon, which has died.
+                self._seen_daemon = True
             raise
         self._seen_daemon = True
         return sock

@@ -10,6 +10,7 @@ import socket
 import tempfile
 import weakref
 
+from instar._exchange import HUNG_UP
 from instar.errors import NoDaemon, from_reply
 
 _HELLO = b'{"method":"org.varlink.service.GetInfo"}\0'
@@ -103,6 +104,8 @@ class Tunnel:
         start = max(os.fstat(self._stderr).st_size - _LAST_WORDS_BYTES, 0)
         said = os.pread(self._stderr, _LAST_WORDS_BYTES, start).decode(errors="replace")
         said = said.replace("\r", "").strip().removeprefix("instar: ")
+        if HUNG_UP in said:
+            return ConnectionResetError(0, HUNG_UP)
         return ConnectionError(0, explain(said or "ssh ended without a word"))
 
 

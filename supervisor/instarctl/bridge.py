@@ -13,7 +13,8 @@ import sys
 import threading
 
 from instar._channel import Channel
-from instar.errors import CallError, NoDaemon
+from instar._exchange import HUNG_UP
+from instar.errors import CallError, ConnectionLost, NoDaemon
 from instarctl.logs import write_all
 from instarctl.main import main
 from instarctl.output import UsageError, print_json, print_refusal
@@ -24,17 +25,23 @@ def bridge(channel: Channel, options: argparse.Namespace) -> None:
         sock = channel.connect()
     except OSError as error:
         raise NoDaemon(f"no daemon at {channel.path}: {error.strerror}") from None
-    threading.Thread(target=_upstream, args=(sock,), daemon=True).start()
+    input_ended = threading.Event()
+    threading.Thread(target=_upstream, args=(sock, input_ended), daemon=True).start()
     _exit_with_reader()
+    has_answered = False
     with contextlib.suppress(ConnectionResetError):
         while data := sock.recv(1 << 18):
             write_all(1, data)
+            has_answered = True
+    if not has_answered and not input_ended.is_set():  # Or the client could not tell this from a failure of ssh.
+        raise ConnectionLost(HUNG_UP)
 
 
-def _upstream(sock: socket.socket) -> None:
+def _upstream(sock: socket.socket, input_ended: threading.Event) -> None:
     with contextlib.suppress(OSError):
         while select.select([0], [], []) and (data := os.read(0, 1 << 18)):
             sock.sendall(data)
+        input_ended.set()
         sock.shutdown(socket.SHUT_WR)  # The daemon still answers the calls that it has received.
 
 

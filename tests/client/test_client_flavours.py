@@ -203,6 +203,21 @@ def test_errors_have_their_class(connect, flavour, host, tmp_path):
         connect(flavour, host=host, dir=tmp_path).status()
 
 
+@each_route
+@each_flavour
+def test_a_first_call_outlives_a_daemon_that_dies_before_any_answer(shared, connect, tmp_path, flavour, host):
+    path = tmp_path / "instar.sock"
+    with socket.socket(socket.AF_UNIX) as dying, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        dying.bind(str(path))
+        dying.listen()
+        dying.settimeout(PATIENCE)
+        status = pool.submit(connect(flavour, host=host, dir=tmp_path).status)
+        with dying.accept()[0]:
+            path.unlink()
+            path.symlink_to(shared.dir / "instar.sock")
+        assert status.result().pid == shared.status().pid
+
+
 @pytest.mark.parametrize("strike", ["reconfigure", "kill"])
 def test_open_calls_and_streams_cross(shared, connect, strike):
     job, release = shared.gated("echo after; exit 7", before="echo before;")
