@@ -1,48 +1,102 @@
-"""Short jobs against `xargs -P2` and task-spooler, and what a long queue costs."""
+"""Short jobs against task-spooler and HyperQueue, and what a long queue costs."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import rig
 
-TASKS, ROUNDS, QUEUED = 2000, 5, 100_000
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.support.harness import USABLE
 
-
-def xargs():
-    subprocess.run(["xargs", "-P2", "-n1", "/bin/true"], input=b"x\n" * TASKS, check=True)
+TASKS, AT_ONCE, ROUNDS, QUEUED = 1000, 8, 5, 100_000
+BACKENDS = [name for name in USABLE if name != "none"]
+FEED_TSP = f"i=0; while [ $i -lt {TASKS} ]; do tsp /bin/true; i=$((i + 1)); done; tsp -w; tsp -C"
+# Its wheel has no command line, so this goes through its Python API, with its server in the same process.
+HYPERQUEUE = f"""
+import sys
+from hyperqueue import Job, LocalCluster
+from hyperqueue.cluster import WorkerConfig
+with LocalCluster(worker_config=WorkerConfig(cores={AT_ONCE})) as cluster:
+    client = cluster.client()
+    for _ in sys.stdin:
+        job = Job()
+        for _ in range({TASKS}):
+            job.program(["/bin/true"])
+        print(client.wait_for_jobs([client.submit(job)]), flush=True)
+"""
 
 
 def array(client):
-    if (job := client.wait(client.submit(["/bin/true"], array=f"1-{TASKS}%2"))).array.counts != {"succeeded": TASKS}:
+    job = client.wait(client.submit(["/bin/true"], array=f"1-{TASKS}%{AT_ONCE}"))
+    if job.array.counts != {"succeeded": TASKS}:
         raise RuntimeError(job)
-
-
-def throughput():
-    with rig.instance() as (_, client):
-        rates = rig.in_turn(ROUNDS, lambda: array(client), xargs)
-    rig.report(f"{TASKS} x /bin/true against xargs -P2", *(TASKS / each for each in rates), "a second", "at least 0.6")
 
 
 @contextlib.contextmanager
 def spooler():
+    """Gives a function that runs a command against a server of its own."""
     with tempfile.TemporaryDirectory() as folder:
         env = {**os.environ, "TS_SOCKET": f"{folder}/socket", "TMPDIR": folder}
+
+        def run(*command):
+            subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
+
+        run("tsp", "-S", str(AT_ONCE))
         try:
-            yield lambda: subprocess.run(["tsp", "-f", "true"], env=env, check=True, stdout=subprocess.DEVNULL)
+            yield run
         finally:
-            subprocess.run(["tsp", "-K"], env=env, check=True)
+            run("tsp", "-K")
+
+
+@contextlib.contextmanager
+def hyperqueue():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-c", HYPERQUEUE]
+        with subprocess.Popen(command, cwd=folder, env={**os.environ, "TMPDIR": folder}, **pipes) as peer:
+
+            def run():
+                print(file=peer.stdin, flush=True)
+                if peer.stdout.readline() != "True\n":
+                    raise RuntimeError("HyperQueue has failed")
+
+            yield run
+
+
+def throughput():
+    with contextlib.ExitStack() as stack:
+        clients = {name: stack.enter_context(rig.instance(backend=name))[1] for name in BACKENDS}
+        sides = {name: lambda client=client: array(client) for name, client in clients.items()}
+        tsp = stack.enter_context(spooler())
+        peers = {"task-spooler": lambda: tsp("sh", "-c", FEED_TSP)}
+        if importlib.util.find_spec("hyperqueue"):
+            peers["HyperQueue"] = stack.enter_context(hyperqueue())
+        else:
+            print("the comparison with HyperQueue needs: pip install hyperqueue")
+        sides |= peers
+        rates = {
+            name: TASKS / seconds for name, seconds in zip(sides, rig.in_turn(ROUNDS, *sides.values()), strict=True)
+        }
+    for peer in peers:
+        for backend in BACKENDS:
+            target = "at least 1" if (backend, peer) == ("v2", "task-spooler") else "none"
+            rig.report(
+                f"{TASKS} x /bin/true on {backend} against {peer}", rates[backend], rates[peer], "a second", target
+            )
 
 
 def round_trip():
-    if not shutil.which("tsp"):
-        print("submit and wait: needs tsp, from the task-spooler package")
-        return
-    with rig.instance() as (_, client), spooler() as theirs:
-        times = rig.in_turn(200, lambda: client.wait(client.submit(["true"])), theirs)
-    rig.report("submit and wait against tsp -f true", *(each * 1000 for each in times), "ms", "at most 3")
+    for backend in BACKENDS:
+        with rig.instance(backend=backend) as (_, client), spooler() as tsp:
+            times = rig.in_turn(200, lambda: client.wait(client.submit(["true"])), lambda: tsp("tsp", "-f", "true"))
+        what = f"submit and wait on {backend} against tsp -f true"
+        rig.report(what, *(each * 1000 for each in times), "ms", "at most 2")
 
 
 def long_queue():
@@ -59,6 +113,9 @@ def long_queue():
 
 
 def main():
-    throughput()
-    round_trip()
+    if shutil.which("tsp"):
+        throughput()
+        round_trip()
+    else:
+        print("short jobs: needs tsp, from the task-spooler package")
     long_queue()

@@ -125,7 +125,7 @@ def main():
     if "HAProxy" not in sides:
         print("the comparison and the chart need haproxy")
         return
-    rig.report(f"longest stall, {load} against HAProxy", stalls["1000"], stalls["HAProxy"], "ms", "at most 1")
+    rig.report(f"longest stall, {load} against HAProxy", stalls["1000"], stalls["HAProxy"], "ms", "under 1")
     series = {}
     for title, name in ((f"instar, {load}", "1000"), ("HAProxy, one connection", "HAProxy")):
         typical = sorted((each[name] for each in rounds), key=longest)[ROUNDS // 2]

@@ -18,10 +18,10 @@ STATUS = b'{"method":"io.instar.Status"}\0'
 
 
 @contextlib.contextmanager
-def instance(config=""):
-    """INSTAR_BENCH_BACKEND chooses the cgroup backend."""
+def instance(config="", backend=None):
+    """INSTAR_BENCH_BACKEND chooses the cgroup backend, where the benchmark does not."""
     with tempfile.TemporaryDirectory(prefix="instar-bench-") as folder, Client(dir=folder) as client:
-        backend = os.environ.get("INSTAR_BENCH_BACKEND", "auto")
+        backend = backend or os.environ.get("INSTAR_BENCH_BACKEND", "auto")
         Path(folder, "instar.toml").write_text(f'{config}\n[cgroup]\nbackend = "{backend}"\n')
         subprocess.run([BIN / "instard", "--detach", "--dir", folder], check=True)
         try:

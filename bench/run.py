@@ -1,4 +1,7 @@
-"""Runs the benchmarks named on the command line, or all. Only ratios from one run mean anything."""
+"""Runs the benchmarks named on the command line, or all. Words after a colon are arguments, as in stalls:10.
+
+Only ratios from one run mean anything.
+"""
 
 import importlib
 import os
@@ -6,5 +9,6 @@ import platform
 import sys
 
 print(f"{os.cpu_count()} CPUs, Linux {platform.release()}, Python {platform.python_version()}")
-for name in sys.argv[1:] or ("pause", "reconfigure", "status", "batch", "one_job", "size", "growth", "nodes"):
-    importlib.import_module(name).main()
+for name in sys.argv[1:] or ("pause", "reconfigure", "status", "batch", "one_job", "size", "growth", "nodes", "stalls"):
+    module, *arguments = name.split(":")
+    importlib.import_module(module).main(*arguments)

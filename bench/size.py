@@ -19,10 +19,19 @@ def wake_ups(*pids):
     return sum(int(count) for text in statuses for count in re.findall(r"ctxt_switches:\s+(\d+)", text))
 
 
+def zygotes(keeper):
+    children = Path(f"/proc/{keeper}/task/{keeper}/children").read_text().split()
+    return [pid for pid in children if Path(f"/proc/{pid}/comm").read_text() == "instar-zygote\n"]
+
+
 def main():
     with rig.instance() as (folder, client), supervisord(folder) as (peer, _):
+        client.wait(client.submit(["true"]))
         status = client.status()
         ours = status.front_pid, status.pid, status.keeper_pid
+        busy = pss_kib(*ours, *zygotes(status.keeper_pid))
+        rig.report("PSS just after a launch against supervisord", busy / 1024, pss_kib(peer) / 1024, "MiB", "none")
+        rig.until(lambda: not zygotes(status.keeper_pid))
         idle = pss_kib(*ours)
         rig.report("idle PSS against supervisord", idle / 1024, pss_kib(peer) / 1024, "MiB", "at most 2.5")
         print("  of which front, daemon, keeper:", *(f"{pss_kib(pid) / 1024:.1f}" for pid in ours))

@@ -43,4 +43,4 @@ def main():
         client.submit(["sleep", "3600"])
         ours = [rig.BIN / "instar", "--dir", folder, "status"]
         times = rig.in_turn(ROUNDS, lambda: rig.quietly(ours), lambda: rig.quietly(theirs))
-    rig.report("instar status against supervisorctl status", *(each * 1000 for each in times), "ms", "at most 0.5")
+    rig.report("instar status against supervisorctl status", *(each * 1000 for each in times), "ms", "at most 0.25")

@@ -22,6 +22,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The daemon of {{ $labels.instance }} crashed or was stuck."
+      - alert: InstarWorkHeldUp
+        expr: instar_problems > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} delays or refuses work; `instar status` has the cause."
       - alert: InstarJobsLost
         expr: sum without (state) (increase(instar_jobs_finished_total{state="lost"}[15m])) > 0
         labels: {severity: critical}

@@ -124,6 +124,10 @@ class AsyncClient:
         """Change the limits of an unfinished job. Those that are left out stay as they are."""
         return parse(await self.call("Update", **wire(m.UpdateRequest, locals())), m.JobReply).job
 
+    async def prune(self, **unchecked: Unpack[NoOthers]) -> int:
+        """Delete finished jobs and their logs, by `ids` or by age. Returns how many."""
+        return parse(await self.call("Prune", **wire(m.PruneRequest, locals())), m.Pruned).jobs
+
     async def suspend(self, id: str) -> m.Suspended:
         """Freeze every process of a job."""
         return parse(await self.call("Suspend", **wire(m.JobRequest, locals())), m.Suspended)

@@ -59,12 +59,14 @@ class Channel(Link):
 
     def connect(self) -> socket.socket:
         """A blocking connection, which is the caller's to use and close."""
+        import socket
+
         with contextlib.closing(self._connect()) as pauses:
             try:
                 while True:
                     self._wait(next(pauses), is_stream=False)
             except StopIteration as connected:
-                sock: socket.socket = connected.value
+                sock = socket.socket(fileno=connected.value.detach())
         sock.setblocking(True)
         return sock
 

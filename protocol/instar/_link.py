@@ -6,8 +6,8 @@ blocking calls, trio and asyncio all run this same code.
 
 from __future__ import annotations
 
+import _socket as socket  # All that we need, and `socket` takes a tenth of the command's start to import.
 import select
-import socket
 import time
 
 from instar._exchange import RECONNECT_SECONDS, Exchange

@@ -19,6 +19,7 @@ METHODS: dict[str, tuple[type[Struct], type[Struct]]] = {
     "Cancel": (m.CancelRequest, m.JobReply),
     "Signal": (m.SignalRequest, m.JobReply),
     "Update": (m.UpdateRequest, m.JobReply),
+    "Prune": (m.PruneRequest, m.Pruned),
     "Suspend": (m.JobRequest, m.Suspended),
     "Resume": (m.ResumeRequest, m.JobReply),
     "VoteResume": (m.VoteRequest, m.Vote),

@@ -264,6 +264,23 @@ class AsyncClient:
         """
         return parse(await self.call("Update", **wire(m.UpdateRequest, locals())), m.JobReply).job
 
+    async def prune(
+        self,
+        *,
+        ids: Many[str] | None = None,
+        older_than_seconds: float | None = None,
+        user: str | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> int:
+        """Delete finished jobs and their logs, by `ids` or by age. Returns how many.
+
+        Args:
+            ids: Jobs or arrays that have finished.
+            older_than_seconds: All that ended at least this long ago. 0 is all.
+            user: With `older_than_seconds`, only the jobs of this user name or uid.
+        """
+        return parse(await self.call("Prune", **wire(m.PruneRequest, locals())), m.Pruned).jobs
+
     async def suspend(self, id: str) -> m.Suspended:
         """Freeze every process of a job."""
         return parse(await self.call("Suspend", **wire(m.JobRequest, locals())), m.Suspended)

@@ -210,7 +210,9 @@ class Resources(Reply):
 
 
 class Status(Reply):
-    """jobs counts those not yet pruned, by state. drained says who drained the node and why, or is null."""
+    """jobs counts those not yet pruned, by state. drained says who drained the node and why, or is null.
+    problems says in plain words what delays or refuses work just now. frontIsOld means that the front does not run
+    the daemon's code."""
 
     generation: int
     pid: int
@@ -226,6 +228,8 @@ class Status(Reply):
     free: Resources
     cursor: int
     drained: str | None = None
+    problems: list[str] = []
+    front_is_old: bool = False
 
 
 class Nothing(Request):
@@ -400,6 +404,22 @@ class UpdateRequest(LimitsRequest):
     """Change the limits of an unfinished job. Fields that are left out stay as they are."""
 
     id: _Name
+
+
+class PruneRequest(Request):
+    """Delete finished jobs and their logs: those with these ids, or all that ended at least olderThanSeconds ago.
+    That is everyone's for admins, else the caller's."""
+
+    ids: Annotated[list[_Name], Meta(max_length=1000)] = []
+    """Jobs or arrays that have finished."""
+    older_than_seconds: _Seconds | None = None
+    """All that ended at least this long ago. 0 is all."""
+    user: _Name | None = None
+    """With `older_than_seconds`, only the jobs of this user name or uid."""
+
+
+class Pruned(Reply):
+    jobs: int
 
 
 class Suspended(Reply):

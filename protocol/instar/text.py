@@ -7,26 +7,30 @@ Ordinary text is its own encoding.
 
 import re
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_ESCAPED = re.compile("\0([89a-f][0-9a-f])")
+# Most text needs neither, so they are compiled only when it does.
+_UNDECODED = "[\udc80-\udcff]"
+_ESCAPED = "\0([89a-f][0-9a-f])"
 
 
 def to_wire(value: str | bytes) -> str:
     """Encode bytes, or a string as `sys.argv` and `os.environ` give it."""
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
-    return _UNDECODED.sub(lambda match: f"\0{ord(match[0]) - 0xDC00:02x}", value)
+    if value.isascii():
+        return value
+    return re.sub(_UNDECODED, lambda match: f"\0{ord(match[0]) - 0xDC00:02x}", value)
 
 
 def from_wire(value: str) -> bytes:
     """The bytes that `to_wire` was given."""
-    unescaped = _ESCAPED.sub(lambda match: chr(0xDC00 + int(match[1], 16)), value)
-    return unescaped.encode(errors="surrogateescape")
+    if "\0" in value:
+        value = re.sub(_ESCAPED, lambda match: chr(0xDC00 + int(match[1], 16)), value)
+    return value.encode(errors="surrogateescape")
 
 
 def printable(value: str) -> str:
     """Wire text on one line, with nothing in it that a terminal would act on."""
     if value.isprintable():
         return value
-    value = _ESCAPED.sub(r"\\x\1", to_wire(value))
+    value = re.sub(_ESCAPED, r"\\x\1", to_wire(value))
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in value)

@@ -14,6 +14,7 @@ COMMANDS = {
     "cancel": ("control", "end jobs: SIGTERM, a grace, SIGKILL", "cancel --grace 30s 12"),
     "signal": ("control", "send a signal to jobs", "signal USR1 12"),
     "update": ("control", "change a job's limits or time", "update 12 --memory 8G --time 4h"),
+    "prune": ("control", "delete finished jobs and their logs", "prune --older-than 7d --user ann"),
     "suspend": ("control", "freeze jobs, and return once they are frozen", "suspend 12"),
     "resume": ("control", "thaw jobs, if the preresume hooks accept", "resume 12"),
     "pids": ("listing", "list every process of a job", "pids 12"),

@@ -101,6 +101,23 @@ def signal(channel: Channel, options: argparse.Namespace) -> int:
     return _for_each(channel, options, "Signal", signal=options.signal, all=options.all)
 
 
+def prune_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--older-than", type=values.finite_duration, metavar="D", help="all that ended this long ago; 0 is all")
+    add("--user", type=to_wire, help="with --older-than, only this user's; admins otherwise prune everyone's")
+    add("ids", nargs="*", type=to_wire, metavar="ID")
+
+
+def prune(channel: Channel, options: argparse.Namespace) -> None:
+    if bool(options.ids) == (options.older_than is not None) or (options.ids and options.user):
+        raise UsageError("name the jobs, or give --older-than, which may be 0")
+    reply = channel.call("Prune", ids=options.ids, olderThanSeconds=options.older_than, user=options.user)
+    if options.json:
+        print_json(reply)
+    else:
+        print(f"pruned: {reply['jobs']}")
+
+
 def update_arguments(parser: argparse.ArgumentParser) -> None:
     _add_ids(parser)
     values.add_limits(parser)

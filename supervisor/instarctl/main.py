@@ -1,7 +1,8 @@
 """Finds the command, runs it, and turns every failure into a message and an exit status."""
 
 import argparse
-import importlib
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -20,10 +21,17 @@ _PLACES = ("--socket", "--dir", "--host", "--nodelist", "-w", "--node-timeout")
 
 
 def main(words: list[str] | None = None, *, is_relayed: bool = False) -> int:
+    _hurry()
     try:
         return _run(words, is_relayed)
     except KeyboardInterrupt as error:
         return signals.die_at_exit(error.signum if isinstance(error, signals.Interrupted) else signal.SIGINT)
+
+
+def _hurry() -> None:
+    """A command is over in milliseconds, of which the interpreter's own housekeeping would take a quarter."""
+    atexit.register(gc.freeze)  # Then the exit collects nothing.
+    vars(argparse).update(_=lambda message: message)  # We have no translations to search the disk for.
 
 
 def _run(words: list[str] | None, is_relayed: bool) -> int:
@@ -94,7 +102,7 @@ def _fan_out(name: str, arguments: list[str], options: argparse.Namespace) -> in
 
 def command_parser(name: str) -> tuple[object, argparse.ArgumentParser]:
     module_name, summary, example = COMMANDS[name]
-    module = importlib.import_module(f"instarctl.{module_name}")
+    module = __import__(f"instarctl.{module_name}", fromlist=["*"])
     parser = _parser(f"instar {name}", f"{summary[0].upper()}{summary[1:]}.", f"example:\n  instar {example}")
     getattr(module, f"{name}_arguments", lambda parser: None)(parser)
     return module, parser

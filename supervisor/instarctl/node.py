@@ -38,11 +38,15 @@ def status(channel: Channel, options: argparse.Namespace) -> None:
         return
     cgroup, total, free = reply["cgroup"], reply["total"], reply["free"]
     keeper = f"pid {reply['keeperPid']}, version {reply['keeperVersion']}" if reply["keeperPid"] else "none"
+    front = f"pid {reply['frontPid']}, version {reply['frontVersion']}"
     print_fields(
         [
             ("generation", reply["generation"]),
             ("daemon", f"pid {reply['pid']}, version {reply['version']}"),
-            ("front", f"pid {reply['frontPid']}, version {reply['frontVersion']}"),
+            (
+                "front",
+                f"{front}; it is old, and only a restart of instard replaces it" if reply.get("frontIsOld") else front,
+            ),
             ("keeper", keeper),
             ("plugins", ", ".join(reply["plugins"]) or "none"),
             ("cgroup", cgroup["backend"] + (f" at {cgroup['root']}" if cgroup["root"] else "")),
@@ -52,6 +56,7 @@ def status(channel: Channel, options: argparse.Namespace) -> None:
             ("cpus", f"{free['cpus']:g} of {total['cpus']:g} free"),
             ("memory", f"{format_size(free['memoryBytes'])} of {format_size(total['memoryBytes'])} free"),
             ("gpus", f"{free['gpus']} of {total['gpus']} free" if total["gpus"] else None),
+            *(("problem", problem) for problem in reply.get("problems", ())),
         ]
     )
 

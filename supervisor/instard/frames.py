@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 MAX_FDS = 253  # The kernel's SCM_MAX_FD.
 _ANCILLARY_BYTES = socket.CMSG_SPACE(MAX_FDS * 4)
+_CUT_SHORT = int(socket.MSG_CTRUNC)  # Arithmetic on the enum is slow.
 
 
 class Frames:
@@ -57,7 +58,7 @@ class Frames:
             return []
         for _, _, packed in rights:
             self._received_fds.extend(array.array("i", packed[: len(packed) // 4 * 4]))
-        if flags & socket.MSG_CTRUNC:
+        if flags & _CUT_SHORT:
             raise ConnectionAbortedError(0, "out of file descriptors; raise the hard limit (ulimit -Hn)")
         if not data:
             raise ConnectionResetError(0, "the other side closed the link")

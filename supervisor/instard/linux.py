@@ -24,8 +24,8 @@ _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLOSE_RANGE = 424, 434, 436
 _MFD_CLOEXEC = 1
 _SO_PEERGROUPS = 59
 _SPLICE_F_NONBLOCK = 2
+_FALLOC_FL_KEEP_SIZE = 1
 _MAX_FDS = 1 << 20
-_SYS_RT_SIGACTION = {"x86_64": 13, "aarch64": 134, "riscv64": 134, "loongarch64": 134, "ppc64le": 173}
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -57,13 +57,6 @@ def die_with_parent(signum: int) -> None:
 
 def set_process_name(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode())
-
-
-def reset_libc_signals() -> None:
-    """glibc's posix_spawn leaves its two private signals ignored, and its sigaction refuses to touch them."""
-    if number := _SYS_RT_SIGACTION.get(os.uname().machine):
-        for signum in (32, 33):
-            libc.syscall(*map(ctypes.c_long, (number, signum)), bytes(64), None, ctypes.c_long(8))
 
 
 def release_free_memory() -> None:
@@ -119,6 +112,11 @@ def is_live(stat: list[bytes]) -> bool:
     return stat[0] != b"Z" or int(stat[17]) > 1
 
 
+def waits_for_a_disk(thread: int) -> bool:
+    """Or for anything else that no signal interrupts. The first thread of a process has its pid."""
+    return (process_stat(thread) or [b""])[0] == b"D"
+
+
 def start_ticks(pid: int) -> int | None:
     """With the boot id, this tells a process from a later one that has the same pid."""
     fields = process_stat(pid)
@@ -158,6 +156,49 @@ def splice(pipe: int, file: int, position: int, size: int) -> int:
     """Move bytes from a pipe into a file. Wherever we are killed, each byte is in one or the other."""
     offset = ctypes.byref(ctypes.c_int64(position))
     return _checked(libc.splice(pipe, None, file, offset, ctypes.c_size_t(size), _SPLICE_F_NONBLOCK))
+
+
+def reserve_blocks(file: int, start: int, size: int) -> None:
+    """The size of the file stays as it is."""
+    _checked(libc.fallocate(file, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(start), ctypes.c_int64(size)))
+
+
+def disk_space(folder: str) -> tuple[int, int]:
+    """The size of the disk that has or would have it, and how much we may still write. If that is unknown, plenty."""
+    try:
+        info = os.statvfs(folder)
+    except FileNotFoundError:
+        return disk_space(os.path.dirname(folder))
+    except OSError:
+        return 0, 2**62
+    free = info.f_bavail if os.geteuid() else info.f_bfree
+    return info.f_blocks * info.f_frsize, free * info.f_frsize if info.f_blocks else 2**62
+
+
+def is_file_at(fd: int, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    except OSError:
+        return False
+
+
+class Timer:
+    """One thread sets and clears it, which wakes no other. Another waits for it to run out."""
+
+    def __init__(self, seconds: float) -> None:
+        self._fd = _checked(libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC))
+        self._once = struct.pack("4l", 0, 0, *divmod(round(seconds * 1e9), 10**9))
+        self._never = bytes(len(self._once))
+        self._settime = ctypes.PyDLL(None).timerfd_settime  # It does not block, so it need not drop the GIL.
+
+    def set(self) -> None:
+        self._settime(self._fd, 0, self._once, None)
+
+    def clear(self) -> None:
+        self._settime(self._fd, 0, self._never, None)
+
+    def wait(self) -> None:
+        os.read(self._fd, 8)
 
 
 def peer_of(sock: socket.socket) -> tuple[int, int]:

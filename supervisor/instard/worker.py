@@ -1,10 +1,13 @@
 """What the daemon's loop gives turns to."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import trio
+
+SLICE_SECONDS = 0.01
 
 
 class Alarm:
@@ -40,3 +43,13 @@ class Worker(ABC):
     @abstractmethod
     def on_failure(self, error: Exception) -> None:
         """Its work could not be committed, even alone. It tries again after a pause."""
+
+
+class Slice:
+    """A share of one turn. Whatever can take longer stops when this is over, and goes on in a later turn."""
+
+    def __init__(self, seconds: float = SLICE_SECONDS) -> None:
+        self._end = time.monotonic() + seconds
+
+    def is_over(self) -> bool:
+        return time.monotonic() > self._end

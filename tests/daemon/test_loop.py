@@ -13,6 +13,7 @@ from tests.support.simulation import Simulation
 # Notes each commit with the jobs that it adds, and fails those that hold a job called "unstorable".
 SPY = """
 import sqlite3
+from instard.rpc import server
 from instard.store.database import Database
 
 def setup(context, write=Database.write):
@@ -24,6 +25,7 @@ def setup(context, write=Database.write):
                 print(self.value("SELECT count(*) FROM jobs"), file=file)
         return write(self, sql, *parameters)
     Database.write = spy
+    server.SLICE_SECONDS = 60  # So that a slow machine does not split a turn.
 """
 
 
@@ -75,11 +77,11 @@ def test_writes_sent_ahead_are_taken_in_order_even_if_the_caller_has_gone(node):
     assert [job.name for job in node.client.list_jobs(all=True).jobs] == list(map(str, range(20)))
 
 
-def test_one_short_job_takes_four_commits_at_most(node):
+def test_one_short_job_takes_three_commits_or_four_if_it_is_slow(node):
     node.finished("true")  # After this, the start has nothing more to record.
     before = len((node.dir / "commits").read_text().split())
     assert node.client.wait(node.client.submit(["true"])).state == "succeeded"
-    assert len((node.dir / "commits").read_text().split()) - before in (3, 4)  # Its start and exit may come together.
+    assert len((node.dir / "commits").read_text().split()) - before in (3, 4)
 
 
 @pytest.fixture
@@ -95,7 +97,7 @@ def simulated():
             return write(sql, *parameters)
 
         node.store.write, node.machine.keeper.resync = failing, mock.Mock()
-        yield node, loop.Loop(node.store, mock.MagicMock(), mock.Mock(), [node.job_loop, node.scheduler])
+        yield node, loop.Loop(node.store, mock.MagicMock(writers=[]), mock.Mock(), [node.job_loop, node.scheduler])
 
 
 def test_an_exit_is_not_lost_with_a_commit_that_fails_for_another_reason(simulated):

@@ -1,8 +1,10 @@
 """A running release hands everything over to this tree and takes it back. Each one's clients work with the other."""
 
 import base64
+import contextlib
 import os
 import socket
+import sqlite3
 import subprocess
 import sys
 
@@ -283,3 +285,39 @@ def test_a_release_that_lacks_rlimits_never_gets_a_job_that_chose_some(make_node
         node.write("go", "")
         assert raw.receive()["parameters"]["parameter"] == "rlimits"
     assert reconfigure.wait(PATIENCE) == 0 and node.status().version != NEW
+
+
+@once
+def test_an_old_front_is_named_and_works_on_even_after_its_socket_was_deleted(make_node, tmp_path, old, new):
+    point(current := tmp_path / "current", old)
+    node = make_node(bin=current / "bin").start()
+    point(current, new)
+    node.client.reconfigure()
+    assert node.status().front_is_old and "it is old" in node.cli("status").stdout
+    node.socket.unlink()
+    until(node.socket.exists)
+    node.kill_daemon()
+    node.assert_healthy()
+
+
+@once
+def test_the_earlier_release_runs_long_commands_whole_and_keeps_the_sums_right(make_node, tmp_path, old, new):
+    point(current := tmp_path / "current", new)
+    node = make_node(bin=current / "bin").start()
+    script = f"until test -e go; do sleep 0.02; done; echo $INSTAR_ARRAY_INDEX >>ran; : {'x' * 5000}"
+    array = node.sh(script, array="1-3%1")
+    until(lambda: node.client.get_job(f"{array}_1").pid)
+    large = node.sh("true", env={"LARGE": "x" * 100_000}, after_any=[array])
+    point(current, old)
+    assert "much newer" in node.cli("reconfigure", status=1).stderr
+    node.client.cancel(large)
+    node.client.reconfigure()
+    node.write("go", "")
+    assert node.client.wait(array).state == "succeeded" and (node.dir / "ran").read_text() == "1\n2\n3\n"
+    point(current, new)
+    node.client.reconfigure()
+    assert node.client.get_job(f"{array}_1").command == ["sh", "-c", script]
+    assert node.client.prune(older_than_seconds=0) == 2
+    with contextlib.closing(sqlite3.connect(node.dir / "state/instar.db")) as store:
+        assert store.execute("SELECT sum(abs(value)) FROM tallies WHERE name GLOB 'stored*'").fetchone() == (0,)
+        assert store.execute("SELECT count(*) FROM environments").fetchone() == (0,)

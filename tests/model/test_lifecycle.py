@@ -2,6 +2,7 @@
 
 import copy
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -154,9 +155,12 @@ released = at(P.PLACED)
 released.only(on.Release(0))
 case(released, TICK, P.LAUNCHING, [do.Launch], job__reason=None)
 
+case(at(P.RUNNING, time_seconds=9).later(9), TICK, P.STOPPING, stop__final_state="timeout", stop__grace=10)
+case(at(P.LAUNCHING, time_seconds=9).later(9), TICK, asks=[do.AskReport], stop=None, wake=BEGAN + 9.5)
+hangs_before_exec = at(P.LAUNCHING, msgspec.structs.replace(RUNS, started=False), time_seconds=9)
+case(hangs_before_exec.later(9), TICK, P.STOPPING, stop__final_state="timeout")
 for phase in (P.LAUNCHING, P.RUNNING):
     case(at(phase, time_seconds=9).later(8), TICK, wake=BEGAN + 9)
-    case(at(phase, time_seconds=9).later(9), TICK, P.STOPPING, stop__final_state="timeout", stop__grace=10)
     case(at(phase, time_seconds=9).later(9, boot="next"), TICK, stop=None)
     case(at(phase), CANCEL, P.STOPPING, job__state="stopping", runs_again=False)
     case(at(phase), on.Requeue("again", 1), P.STOPPING, runs_again=True, bars_downgrade=True)

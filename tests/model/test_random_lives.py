@@ -14,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from instar.errors import CallError
 from instar.messages import Event, Limits
 from instard.config import model
+from instard.jobs import repair
 from instard.model import events, ids
 from instard.model.amounts import RESOURCES, needs
 from instard.model.states import ARRAY_MOVES, JOB_MOVES, STARTED_STATES
@@ -160,6 +161,19 @@ class Lives(RuleBasedStateMachine):
             if record.is_finished:
                 assert self.finished.setdefault(record.job.id, record.job) == record.job
 
+    @rule()
+    def recounting_changes_nothing(self):
+        store = self.node.store
+
+        def sums():
+            tallies = store.rows("SELECT name, label, value FROM tallies WHERE value != 0 ORDER BY 1, 2")
+            return tallies, store.bookings.gpu_users(), store.rows("SELECT number, quota FROM queue ORDER BY 1")
+
+        before = sums()
+        with store.transaction():
+            repair.recount(store)
+        assert sums() == before
+
     def teardown(self):
         if not hasattr(self, "node"):
             return
@@ -198,7 +212,7 @@ class Lives(RuleBasedStateMachine):
 
     def check_events(self):
         seen = defaultdict(list)
-        for _, _, body in self.node.store.events.after(0, -1):
+        for (body,) in self.node.store.rows("SELECT body FROM events ORDER BY cursor"):
             job = msgspec.json.decode(body, type=Event).job
             seen[job.id].append(job.state)
         for record in self.node.records():

@@ -44,4 +44,4 @@ def test_the_daemon_assigns_a_state_in_one_place():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr == "state" and isinstance(node.ctx, ast.Store)
     ]
-    assert places == ["model/states.py", "rpc/connection.py"]  # The second is a connection's.
+    assert places == ["model/states.py"] * 2 + ["rpc/connection.py"]  # `move`, `declare`, and a connection's own.

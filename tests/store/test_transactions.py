@@ -58,7 +58,7 @@ def test_once_sqlite_has_given_up_the_transaction_nothing_of_it_is_committed(sto
         write(store, "a", happened)
         with pytest.raises(StoreError, match="full"), store.transaction():
             store.write("REPLACE INTO specs (id, body) VALUES ('1', zeroblob(1000000))")
-        store._sqlite.rollback()  # Whether SQLite does this by itself depends on the statement.
+        store.connection.rollback()  # Whether SQLite does this by itself depends on the statement.
         write(store, "b", happened)
     assert (happened, committed(store)) == (["undid a"], set())
 

@@ -71,9 +71,13 @@ def total(text, name, **labels):
 class Raw:
     """A Varlink connection that never retries."""
 
-    def __init__(self, path):
+    def __init__(self, path, uid=None):
+        """Root may give the `uid` that the daemon is to see."""
         self.sock = socket.socket(socket.AF_UNIX)
-        with ShortAddress(str(path)) as address:
+        with ShortAddress(str(path)) as address, contextlib.ExitStack() as stack:
+            if uid is not None:
+                stack.callback(os.seteuid, 0)
+                os.seteuid(uid)
             self.sock.connect(address)
         self.sock.settimeout(PATIENCE)
         self._unread = b""
@@ -160,6 +164,7 @@ class Terminal:
 
 
 class Node:
+    has_bad_records = False  # A test that makes some sets this.
     allowed = True  # conftest.py sets this for each test.
 
     def __init__(self, backend=USABLE[0], bin=BIN, subfolder=""):
@@ -211,8 +216,8 @@ class Node:
         paths = (self.dir / "log", self.dir / "state/instard.log", self.dir / "state/keeper/keeper.log")
         return "".join(path.read_text() for path in paths if path.exists())
 
-    def raw(self):
-        return Raw(self.socket)
+    def raw(self, uid=None):
+        return Raw(self.socket, uid)
 
     @contextlib.contextmanager
     def sent_together(self, *calls):
@@ -288,13 +293,17 @@ class Node:
         self.write("instar.toml", good)
 
     def processes(self):
-        """Front, daemons and keeper, by name."""
+        """Front, daemons and keeper, by name. The zygote comes and goes, so it is left out."""
         found = []
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with contextlib.suppress(OSError):
                 name = Path(f"/proc/{pid}/comm").read_text().strip()
                 environ = Path(f"/proc/{pid}/environ").read_bytes() if name.startswith("instar") else b""
-                if f"INSTAR_DIR={self.dir}".encode() in environ.split(b"\0") and name != "instar" and alive(pid):
+                if (
+                    f"INSTAR_DIR={self.dir}".encode() in environ.split(b"\0")
+                    and name not in ("instar", "instar-zygote")
+                    and alive(pid)
+                ):
                     found.append((name, pid))
         return sorted(found)
 
@@ -338,3 +347,4 @@ class Node:
         until(lambda: not self.processes(), "our processes to go")
         until(lambda: not self.cgroups(), "our cgroups to go")
         assert "]: crashed:" not in self.log()
+        assert self.has_bad_records or "is bad" not in self.log()

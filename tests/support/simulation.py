@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from instar.messages import Job, Limits, Usage
+from instard.api.lookup import outcomes
 from instard.backend import Support
 from instard.cgroups.capacity import of_host
 from instard.config import model
@@ -92,6 +93,9 @@ class Machine:
         for id in self.running():
             self.end(id, None)
         self.boot, self.cgroups, self.frozen = f"{self.boot}+", {}, set()
+
+    def has_exited(self, record):
+        return False
 
     def look(self, record):
         if self.cgroups_fail:
@@ -183,8 +187,8 @@ class Simulation:
             job = Job(id, "", "", uid, "queued", [], {}, 0, Limits(memory, cpus=cpus), Usage(), **fields)
             job.parent, job.array = step_of, array and arrays.parse(array, 4)
             record = Record(job, Run(parent.run.number if parent else 1, hold_until=hold and self.machine.mono + hold))
-            for dependency in (*job.after_ok, *job.after_any):
-                store.queue.add_wait(id, store.jobs.get(dependency).job)
+            if dependencies := {*job.after_ok, *job.after_any}:
+                store.waits.add(id, outcomes(store, dependencies))
                 record.is_waiting, record.wake = True, AT_ONCE
             self.jobs.add(record, Spec({}, 0))
             if parent or hold:

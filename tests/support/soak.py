@@ -1,10 +1,14 @@
 """A seeded run of random submits, cancels, suspends, deploys, reconfigures and kills, checked against a model.
 
+As root, it has a greedy user too, and its state is on a disk of its own that fills, freezes and is swept.
+
 usage: python -m tests.support.soak [HANDOFFS [SEED]]
 """
 
+import contextlib
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -12,7 +16,10 @@ from collections import Counter
 from pathlib import Path
 
 from instar.errors import CallError
+from tests.support import greed
+from tests.support.disks import Disk
 from tests.support.harness import Node, alive, hook, until
+from tests.support.mishaps import outsider
 
 CONFIG = """
 [retention]
@@ -29,19 +36,20 @@ settle = "0"
 
 
 class Soak:
-    def __init__(self, node, seed):
+    def __init__(self, node, seed, disk=None):
+        self.disk, self.prefix = disk, disk.prefix if disk else []
         self.node, self.client, self.chance = node, node.client, random.Random(seed)
         self.hooks = hook(node, "preresume", "test ! -e $0.no")
         self.live = {}  # The model: id -> (pid, state, release),
         self.finished = Counter()  # how many have ended in each state,
         self.generation, self.version, self.handoffs, self.rollbacks = 1, 0, 0, 0  # and what has been applied.
-        self.done, self.samples = Counter(), []
+        self.done, self.samples, self.kills = Counter(), [], 0
         self.configure(self.version)
-        node.start()
+        node.start(*self.prefix)
         self.client.start_services("web")
 
     def configure(self, version, extra=""):
-        self.node.configure(CONFIG.format(version=version) + self.hooks + extra)
+        self.node.configure(CONFIG.format(version=version) + self.hooks + (greed.ACCESS if self.disk else "") + extra)
 
     def expect(self, id, state, exit_code):
         job, ran = self.client.wait(id), self.node.dir / f"{id}.ran"
@@ -120,7 +128,8 @@ class Soak:
         self.rollbacks += 1
 
     def kill_daemon(self):
-        if self.done["kill_daemon"] % 8 == 7:  # The front gives up on what looks like a crash loop.
+        self.kills += 1
+        if self.kills % 8 == 0:  # The front gives up on what looks like a crash loop.
             self.kill_front()
         else:
             self.node.kill_daemon()
@@ -129,7 +138,7 @@ class Soak:
     def kill_front(self):
         self.node.front.kill()
         self.node.front.wait()
-        self.node.start()
+        self.node.start(*self.prefix)
         self.generation += 1
 
     def kill_keeper(self):
@@ -137,6 +146,46 @@ class Soak:
             self.cancel()
         os.kill(keeper := self.client.status().keeper_pid, signal.SIGKILL)
         until(lambda: self.client.status().keeper_pid not in (None, keeper))
+
+    def meanwhile(self, *actions):
+        getattr(self, self.chance.choice(actions))()
+
+    def be_greedy(self):
+        data = self.chance.choice([greed.frame("ListJobs", {"all": True}) * 500, b"{" * (1 << 20)])
+        with greed.crowd(self.node, 100, data):
+            self.meanwhile("reconfigure", "reconfigure_badly", "submit", "cancel", "kill_daemon")
+        until(lambda: self.node.metric("instar_connections") < 5)
+
+    def fill_disk(self):
+        with self.disk.full():
+            assert self.refusal(self.node.sh, "true") == "io.instar.Unavailable" and self.client.status().problems
+            self.meanwhile("finish", "cancel", "suspend")
+
+    def with_the_store_blocked(self, block):
+        """A job ends meanwhile, and a call that writes waits."""
+        id = self.pick("running")
+        with self.node.raw() as raw:
+            with block:
+                raw.send("Undrain")
+                if id:
+                    self.live.pop(id)[2]()
+                until(lambda: self.client.status().problems)
+            assert "error" not in raw.receive()
+        if id:
+            self.expect(id, "failed", 7)
+
+    def freeze_disk(self):
+        self.with_the_store_blocked(self.disk.frozen())
+
+    def lock_store(self):
+        self.with_the_store_blocked(outsider(self.node, "BEGIN IMMEDIATE", self.prefix))
+
+    def sweep(self):
+        victim = self.disk.path / self.chance.choice(["instar.db", "instar.db-wal", "keeper/keeper.sock", "logs"])
+        shutil.rmtree(victim, ignore_errors=True)
+        victim.unlink(missing_ok=True)
+        self.client.undrain()
+        self.meanwhile("reconfigure", "kill_daemon", "submit")
 
     def check(self):
         jobs = self.client.list_jobs().jobs
@@ -153,15 +202,20 @@ class Soak:
             words = Path(f"/proc/{pid}/status").read_text().split()
             row[f"{name} fds"] = len(os.listdir(f"/proc/{pid}/fd")) - (2 * len(self.live) if name == "keeper" else 0)
             row[f"{name} MiB"] = round(int(words[words.index("VmRSS:") + 1]) / 1024, 1)
-        row["store MiB"] = round(sum(path.stat().st_size for path in self.node.dir.glob("state/instar.db*")) / 2**20, 1)
+        state = self.disk.path if self.disk else self.node.dir / "state"
+        row["store MiB"] = round(sum(path.stat().st_size for path in state.glob("instar.db*")) / 2**20, 1)
         self.samples.append(row)
         print(row, flush=True)
 
     def run(self, handoffs):
         weights = {"reconfigure": 40, "submit": 14, "finish": 6, "cancel": 4, "suspend": 6, "resume": 6, "restart": 4}
         weights |= {"reconfigure_badly": 4, "kill_daemon": 2, "kill_front": 0.3, "kill_keeper": 0.3}
-        while self.handoffs < handoffs:
+        faults = ["be_greedy", "fill_disk", "freeze_disk", "lock_store", "sweep"] if self.disk else []
+        weights |= dict.fromkeys(faults, 2)
+        while self.handoffs < handoffs or faults:  # A short run has each fault once, too.
             (action,) = self.chance.choices(list(weights), list(weights.values()))
+            action = faults[0] if self.handoffs >= handoffs else action
+            faults = [each for each in faults if each != action]
             if action == "kill_keeper" and self.handoffs > handoffs / 4:
                 continue  # One keeper lives through the rest, or a leak in it would not show.
             before = dict(self.live)
@@ -170,7 +224,7 @@ class Soak:
                 action not in ("submit", "finish", "cancel", "suspend", "resume") or self.live != before
             )
             self.check()
-            if action == "reconfigure" and (self.handoffs == 1 or self.handoffs % max(handoffs // 4, 1) == 0):
+            if action == "reconfigure" and self.handoffs > len(self.samples) * (handoffs // 4) - 1:
                 self.sample()
         assert self.node.metric("instar_handoffs_total", result="success") == self.handoffs
         assert self.node.metric("instar_handoffs_total", result="rolled_back") == self.rollbacks
@@ -179,11 +233,20 @@ class Soak:
         assert all(last[key] <= first[key] + 8 for key in first if key not in ("handoffs", "store MiB"))
 
 
+def soak(node, handoffs, seed):
+    with contextlib.ExitStack() as stack:
+        disk = stack.enter_context(Disk(node.dir / "state", 128)) if os.geteuid() == 0 else None
+        run = Soak(node, seed, disk)
+        stack.callback(node.cli, "shutdown", "--kill")
+        run.run(handoffs)
+    return run
+
+
 def main(handoffs=2000, seed=1):
     node, began = Node(), time.monotonic()
     try:
-        (soak := Soak(node, int(seed))).run(int(handoffs))
-        print(f"seed {seed}: the model held for {time.monotonic() - began:.0f} s through {dict(soak.done)}")
+        run = soak(node, int(handoffs), int(seed))
+        print(f"seed {seed}: the model held for {time.monotonic() - began:.0f} s through {dict(run.done)}")
         (node.dir / "log").write_text("".join(line for line in node.log().splitlines(True) if "]: crashed:" in line))
     finally:
         node.close()

@@ -16,8 +16,10 @@ if [[ $VM_BOOT == 1 ]]; then
     done
     fallocate -l 256M /swap && chmod 600 /swap && mkswap -q /swap && swapon /swap
     tests=(tests/cgroups/test_cgroups.py tests/cgroups/test_limits.py tests/vm/first_boot.py)
-else
+elif [[ $VM_BOOT == 2 ]]; then
     tests=(tests/vm/second_boot.py)
+else
+    tests=(tests/vm/third_boot.py)
 fi
 cd /opt/tree
 # A daemon takes seconds to start here, so leave to the host what needs neither systemd nor v2.
@@ -29,4 +31,5 @@ if [[ ${PIPESTATUS[0]} != 0 ]]; then
     exit 1
 fi
 echo "$VM_BOOT" >>/mnt/share/passed
-[[ $VM_BOOT == 2 ]] || exit 194
+[[ $VM_BOOT != 1 ]] || exit 194
+[[ $VM_BOOT != 2 ]] || exec /opt/instar/bin/python -m tests.support.power

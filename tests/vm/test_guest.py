@@ -1,4 +1,4 @@
-"""Boots a guest with real systemd and pure cgroup v2 twice, and runs pytest in it each time."""
+"""Boots a guest with real systemd and pure cgroup v2 three times, and runs pytest in it each time."""
 
 import hashlib
 import os
@@ -67,4 +67,4 @@ def test_in_the_guest(tmp_path, monkeypatch, capfd):
         status = subprocess.run([VM, "run", tmp_path, "bash guest.sh"]).returncode
     if status:  # Briefly, so that the end of a log shows what failed in there.
         pytest.fail(f"the guest exited with {status}; its own report is above", pytrace=False)
-    assert (tmp_path / "passed").read_text().split() == ["1", "2"]
+    assert (tmp_path / "passed").read_text().split() == ["1", "2", "3"]

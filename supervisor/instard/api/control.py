@@ -4,10 +4,11 @@ import contextlib
 import signal
 import time
 
-import msgspec
+from msgspec.structs import replace
 
 from instar import messages as m
 from instar._units import format_duration
+from instard.api import tasks
 from instard.api.lookup import find, find_own
 from instard.config import model
 from instard.errors import refusal
@@ -15,7 +16,7 @@ from instard.jobs.changes import Jobs
 from instard.model.amounts import needs
 from instard.model.events import Amend, AskStop
 from instard.model.job import Record
-from instard.rpc.calls import Call, Wait
+from instard.rpc.calls import Call, More, Wait
 from instard.runner import limits
 from instard.runner.groups import Groups
 from instard.scheduler.queue import Queue
@@ -30,50 +31,68 @@ class Control:
         self._queue = queue
         self._groups = groups
 
-    def cancel(self, call: Call, request: m.CancelRequest) -> m.JobReply:
+    def cancel(self, call: Call, request: m.CancelRequest) -> m.JobReply | More:
         record, id = find_own(self._store, call.caller, request.id, "cancel"), request.id
+        if not tasks.has_begun(call):
+            if record.kind == "step" and record.suspension:
+                raise refusal("WrongState", f"step {id} is suspended with its job; resume or cancel that", id=id)
+            tasks.begin(call, self._store.jobs.member_ids(id) if record.job.array else [])
+            self._jobs.apply(record, replace(self._stop(call, request, record), tasks_too=False))
+
+        def stop(task: Record) -> None:
+            self._jobs.apply(task, replace(self._stop(call, request, task), hangs_up=False), ticks=False)
+
+        return tasks.go_on(self._store, call, stop) or m.JobReply(find(self._store, id).job)
+
+    def _stop(self, call: Call, request: m.CancelRequest, record: Record) -> AskStop:
         grace = self._config.grace if request.grace_seconds is None else request.grace_seconds
         if not call.caller.is_admin:
             grace = self._grace_for_user(record, grace)
-        if record.kind == "step" and record.suspension:
-            raise refusal("WrongState", f"step {id} is suspended with its job; resume or cancel that", id=id)
-        reason = f"cancelled by {call.caller.name}"
-        self._jobs.apply(record, AskStop("cancelled", reason, grace, hangs_up=request.hang_up))
-        return m.JobReply(find(self._store, id).job)
+        return AskStop("cancelled", f"cancelled by {call.caller.name}", grace, hangs_up=request.hang_up)
 
     def _grace_for_user(self, record: Record, grace: float) -> float:
         """A long grace must not get around a suspension or a time limit."""
         config = self._config
         if grace > max(config.max_grace, config.grace):
             raise refusal("LimitExceeded", f"the grace is at most jobs.max_grace, {format_duration(config.max_grace)}")
-        for target in self._store.jobs.targets(record):
-            if target.suspension:  # It is thawed for its grace, with no hook asked.
-                grace = min(grace, config.grace)
-            if target.deadline:
-                grace = min(grace, max(target.deadline - time.monotonic(), 0) + config.grace)
+        if record.suspension:  # It is thawed for its grace, with no hook asked.
+            grace = min(grace, config.grace)
+        if record.deadline:
+            grace = min(grace, max(record.deadline - time.monotonic(), 0) + config.grace)
         return grace
 
-    def signal(self, call: Call, request: m.SignalRequest) -> m.JobReply | Wait:
+    def signal(self, call: Call, request: m.SignalRequest) -> m.JobReply | More | Wait:
         store, id = self._store, request.id
         record = find_own(store, call.caller, id, "signal")
-        if store.keys.find(call.caller.uid, "Signal", request.key, request):
-            return m.JobReply(record.job)
-        if self._queue.is_about_to_run(record):
-            return Wait(topics.state_of(id))
-        targets = [each for each in store.jobs.targets(record) if each.leader and not each.run.exit]
+        if not tasks.has_begun(call):
+            if store.keys.find(call.caller.uid, "Signal", request.key, request):
+                return m.JobReply(record.job)
+            if self._queue.is_about_to_run(record):
+                return Wait(topics.state_of(id))
+            self._begin_signal(call, request, record)
+
+        def send(target: Record) -> None:
+            if _has_process(target):
+                self._groups.signal(target, request.signal, everyone=request.all)
+
+        try:
+            return tasks.go_on(store, call, send) or m.JobReply(record.job)
+        except PermissionError:
+            raise refusal("PermissionDenied", f"job {id} has changed to a user that we cannot signal") from None
+
+    def _begin_signal(self, call: Call, request: m.SignalRequest, record: Record) -> None:
+        store, id = self._store, request.id
+        targets = list(filter(_has_process, store.jobs.members(id) if record.job.array else [record]))
         if not targets:
             raise refusal("WrongState", f"job {id} has no process: it is {record.job.state}", id=id)
         if request.signal == signal.SIGCONT and any(each.suspension for each in targets):
             raise refusal("WrongState", f"job {id} is suspended; use instar resume", id=id)
-        # It has a commit of its own, which may fail: on a full disk, a signal is the one way left to end a job.
+        # It has a commit of its own, which may fail: a signal ends a job also when nothing can be recorded.
         with contextlib.suppress(StoreUnwritable), store.transaction():
-            store.keys.record(call.caller.uid, "Signal", request.key, request, id)
-        try:
-            for each in targets:
-                self._groups.signal(each, request.signal, everyone=request.all)
-        except PermissionError:
-            raise refusal("PermissionDenied", f"job {id} has changed to a user that we cannot signal") from None
-        return m.JobReply(record.job)
+            if request.key:
+                store.keys.make_room("Signal", id)
+                store.keys.record(call.caller.uid, "Signal", request.key, request, id)
+        tasks.begin(call, [each.job.id for each in targets])
 
     def update(self, call: Call, request: m.UpdateRequest) -> m.JobReply | Wait:
         """Of an array, it changes the tasks that have yet to start."""
@@ -102,7 +121,7 @@ class Control:
 
     def _resize(self, record: Record, wanted: m.Limits) -> None:
         job, trees = record.job, self._groups.trees
-        resized = msgspec.structs.replace(job, limits=wanted)
+        resized = replace(job, limits=wanted)
         limits.require_enforceable(wanted, trees.support_of(record.run.tree or trees.current.key))
         if job.state == "queued" or job.array:
             if why := self._queue.why_never(resized):
@@ -113,3 +132,7 @@ class Control:
         self._queue.require_room(job.uid, extra)
         self._queue.require_no_claim(extra)
         self._groups.limit(record, wanted)
+
+
+def _has_process(record: Record) -> bool:
+    return bool(record.leader and not record.run.exit)

@@ -21,7 +21,7 @@ def events(store: Store, call: Call, request: m.EventsRequest) -> More | Wait:
     if "cursor" not in call.progress:
         call.progress["cursor"] = store.events.latest() if request.cursor is None else request.cursor
     cursor = call.progress["cursor"]
-    rows = store.events.after(cursor, _EVENT_BATCH)
+    rows = store.events.after(cursor, _EVENT_BATCH, None if call.caller.is_admin else call.caller.uid)
     is_kept = rows[0][0] == cursor + 1 if rows else cursor <= store.events.latest()
     if not is_kept:
         oldest, latest = store.events.oldest(), store.events.latest()
@@ -30,4 +30,4 @@ def events(store: Store, call: Call, request: m.EventsRequest) -> More | Wait:
     if not rows:
         return Wait(topics.EVENTS)
     call.progress["cursor"] = rows[-1][0]
-    return More([msgspec.Raw(body) for _, uid, body in rows if call.caller.is_admin or uid == call.caller.uid])
+    return More([msgspec.Raw(body) for _, body in rows if body])

@@ -12,7 +12,19 @@ from instard.rpc.calls import Handler, Interface, Method
 _ABOUT_SERVICES = {"StartServices", "StopServices", "RestartServices", "ScaleService"}
 _ABOUT_A_JOB = {"Cancel", "Update", "Suspend", "Resume", "VoteResume"}
 _FOR_ADMINS = {"Reconfigure", "History", "Shutdown", "Drain", "Undrain", *_ABOUT_SERVICES}
-_WRITE = {"Submit", "Release", "Drain", "Undrain", *_ABOUT_A_JOB, *_ABOUT_SERVICES}
+_WRITE = {"Submit", "Release", "Prune", "Drain", "Undrain", *_ABOUT_A_JOB, *_ABOUT_SERVICES}
+# Those that wait are not among them, as what was sent after such a call must not overtake it.
+_ONLY_READ = {
+    "Status",
+    "Doctor",
+    "Metrics",
+    "GetJob",
+    "GetUsage",
+    "History",
+    "ListJobs",
+    "ListProcesses",
+    "ListServices",
+}
 _TAKE_A_NAME = {"GetJob", "Wait", "ListProcesses", "Signal", "Logs", *_ABOUT_A_JOB}
 
 
@@ -20,6 +32,6 @@ def interface(handlers: Mapping[str, Handler], names: Names) -> Interface:
     methods = {}
     for name, (request, _) in METHODS.items():
         handler = names.wrap(name, handlers[name]) if name in _TAKE_A_NAME else handlers[name]
-        methods[name] = Method(request, handler, admins_only=name in _FOR_ADMINS, writes=name in _WRITE)
+        methods[name] = Method(request, handler, name in _FOR_ADMINS, name in _WRITE, name in _ONLY_READ)
     description = Path(messages.__file__).with_name("io.instar.varlink").read_text()
     return Interface(INTERFACE, description, methods)

@@ -1,5 +1,7 @@
 """Finding the job that a call names."""
 
+import functools
+
 from instard.errors import refusal
 from instard.model.job import Record
 from instard.rpc.access import Caller
@@ -7,11 +9,23 @@ from instard.store import Store
 
 
 def find(store: Store, id: str) -> Record:
-    record = store.jobs.get(id)
+    return _found(store.jobs.get(id), id)
+
+
+def _found(record: Record | None, id: str) -> Record:
     if record is None:
         message = f"there is no job {id}; `instar ps --all` lists those that have not been pruned"
         raise refusal("NoSuchJob", message, id=id)
     return record
+
+
+def outcomes(store: Store, ids: set[str]) -> dict[str, str | None]:
+    """The final state of each, or None. There can be thousands, so this reads no record that it can do without."""
+    found, get_array = store.jobs.outcomes(ids), functools.cache(store.jobs.get)
+    for id in ids - found.keys():
+        task = _found(store.jobs.unstarted_task(id, get_array), id)
+        found[id] = task.job.state if task.is_finished else None
+    return found
 
 
 def find_own(store: Store, caller: Caller, id: str, action: str) -> Record:

@@ -1,6 +1,7 @@
 """What a name means to a method about jobs: a service, one of its instances, or a job on several nodes."""
 
 import functools
+from types import GeneratorType
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ from instard.api.streams import StreamMethods
 from instard.errors import refusal
 from instard.logs.reading import Source
 from instard.model.service import Service
-from instard.rpc.calls import Call, Handler, More, Wait
+from instard.rpc.calls import Call, Handler, More, Steps, Wait
 from instard.services.plan import uid_of
 from instard.store import Store
 
@@ -58,6 +59,8 @@ class Names:
             id = progress["ids"][0]
             keyed = {"key": f"{request.key}/{id}"} if method == "Signal" and request.key else {}
             reply = handler(_inner(call), msgspec.structs.replace(request, id=id, **keyed))
+            if isinstance(reply, GeneratorType):  # An instance is no array, so it has few steps.
+                reply = _to_the_end(reply)
             if isinstance(reply, Wait | More):
                 return reply
             if isinstance(reply, m.Suspended | m.Processes):
@@ -88,6 +91,14 @@ class Names:
 
 def _inner(call: Call) -> Call:
     return Call(call.caller, call.more, call.progress["inner"])
+
+
+def _to_the_end(steps: Steps[object]) -> object:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
 
 
 def _summed(reply: object, processes: list[Any]) -> object:

@@ -2,20 +2,33 @@
 
 import glob
 import os
+from typing import Protocol
 
+import trio
 from msgspec import Struct
 
 from instar import __version__
 from instar import messages as m
 from instard.api.doctor import absent_addresses, absent_devices, ailing_services, diagnose, enclosure
+from instard.api.health import PROBLEM_SECONDS, Health
 from instard.cgroups.trees import Trees
 from instard.config.model import Config
 from instard.model.amounts import Amounts
-from instard.rpc.calls import Call
+from instard.rpc.calls import Call, Wait
 from instard.runner.keeper import Keeper
 from instard.scheduler.queue import Queue
 from instard.services.view import describe
 from instard.store import Store
+
+_PROBED = "the disks may have been probed"
+_BAD_RECORDS_SHOWN = 10
+
+
+class Front(Protocol):
+    @property
+    def version(self) -> str: ...
+    @property
+    def is_old(self) -> bool: ...
 
 
 class About(Struct, frozen=True):
@@ -24,16 +37,17 @@ class About(Struct, frozen=True):
     config: Config
     addresses: dict[str, str]
     front_pid: int
-    front_version: str
+    front: Front
 
 
 class Overview:
-    def __init__(self, about: About, store: Store, queue: Queue, trees: Trees, keeper: Keeper) -> None:
+    def __init__(self, about: About, store: Store, queue: Queue, trees: Trees, keeper: Keeper, health: Health) -> None:
         self._about = about
         self._store = store
         self._queue = queue
         self._trees = trees
         self._keeper = keeper
+        self._health = health
 
     def status(self, call: Call, request: m.Nothing) -> m.Status:
         keeper, tree, counts = self._keeper.info, self._trees.current, self._store.bookings.counts()
@@ -43,7 +57,8 @@ class Overview:
             front_pid=self._about.front_pid,
             keeper_pid=keeper.pid if keeper else None,
             version=__version__,
-            front_version=self._about.front_version,
+            front_version=self._about.front.version,
+            front_is_old=self._about.front.is_old,
             keeper_version=keeper.version if keeper else None,
             plugins=list(self._about.config.plugins),
             cgroup=m.CgroupStatus(tree.backend, tree.path, self._trees.support.controllers),
@@ -52,15 +67,36 @@ class Overview:
             free=_resources(self._queue.free()),
             drained=self._queue.drained(),
             cursor=self._store.events.latest(),
+            problems=[problem.message for problem in self._health.problems()],
         )
 
-    def doctor(self, call: Call, request: m.Nothing) -> m.Diagnosis:
+    def doctor(self, call: Call, request: m.Nothing) -> m.Diagnosis | Wait:
+        if not call.progress:
+            call.progress["probed"] = self._health.probe()
+        if self._health.is_probing():
+            trio.lowlevel.spawn_system_task(self._look_again_soon)
+            return Wait(_PROBED)
+        return self._diagnosis()
+
+    async def _look_again_soon(self) -> None:
+        await trio.sleep(0.01)
+        self._store.notifier.notify(_PROBED)
+
+    def doctor_aside(self, call: Call, request: m.Nothing) -> m.Diagnosis | Wait:
+        """For the stand-in. A short wait for the disk is left to the loop."""
+        return m.Diagnosis(self._health.problems()) if self._health.stalled_for() >= PROBLEM_SECONDS else Wait(_PROBED)
+
+    def _diagnosis(self) -> m.Diagnosis:
         config, store, trees, gpus = self._about.config, self._store, self._trees, self._queue.reservations.pool
         findings = diagnose(config, trees.current, trees.support, gpus, self._keeper.scope_problem, is_check=False)
         findings += absent_devices(config, gpus.stock)
         findings += absent_addresses(self._about.addresses)
         findings += enclosure(trees.capacity())
         findings += ailing_services(describe(each, store.jobs) for each in store.services.all())
+        findings += self._health.problems()
+        for id, why in store.repairs.bad_records(_BAD_RECORDS_SHOWN):
+            message = f"the record of job {id} was set aside in the table bad_records ({why}); pruning it ends this"
+            findings.append(m.Finding("store", "warning", message))
         if not self._keeper.is_attached:
             message = f"not attached, so no job starts; see {store.state_dir}/keeper/keeper.log"
             findings.append(m.Finding("keeper", "error", message))

@@ -11,14 +11,14 @@ from instard.errors import refusal
 from instard.model import arrays
 from instard.model.job import Record
 from instard.model.states import STARTED_STATES
-from instard.rpc.calls import Call, Wait
+from instard.rpc.calls import Call, Steps, Wait
 from instard.runner import clock
 from instard.runner.groups import Groups
 from instard.scheduler.queue import Queue
 from instard.store import Store, topics
-from instard.store.bodies import decode_record
 
 _SCANNED_PER_PAGE = 2000
+_SCANNED_BYTES_PER_PAGE = 4 << 20
 _PAGE_BYTES = 1 << 20
 
 
@@ -28,30 +28,44 @@ class Queries:
         self._groups = groups
         self._queue = queue
 
-    def _view(self, record: Record, explain: Callable[[Record], str | None]) -> m.Job:
+    def _show(self, records: list[Record]) -> Steps[list[m.Job]]:
         """With what is true just now, and not stored."""
+        explain = self._queue.explainer()
+        members = [self._describe(record, explain) for record in records]
+        for record, tasks in zip(records, members, strict=True):
+            self._measure(record)
+            yield
+            for id in tasks:
+                if task := self._store.jobs.get(id):
+                    self._measure(task)
+                    arrays.add_usage(record.job.usage, task.job.usage)
+                yield
+        return [record.job for record in records]
+
+    def _describe(self, record: Record, explain: Callable[[Record], str | None]) -> list[str]:
+        """Returns the tasks whose usage its own lacks."""
         job = record.job
         if job.state == "queued" or (job.array and job.state == "running" and "running" not in job.array.counts):
             array = self._store.jobs.get(job.parent) if job.parent else None
             job.reason = explain(array or record)
-        elif job.state in STARTED_STATES and not record.run.measured and not job.array:
-            with contextlib.suppress(OSError):
-                job.usage = self._groups.of(record).usage()
-        if job.array and not record.is_finished:
-            for task in self._store.jobs.members(job.id):
-                arrays.add_usage(job.usage, self._view(task, explain).usage)
         if job.elapsed_seconds is None:
             job.elapsed_seconds = record.elapsed(clock.now())
-        return job
+        return self._store.jobs.member_ids(job.id) if job.array and not record.is_finished else []
 
-    def get_job(self, call: Call, request: m.JobRequest) -> m.JobReply:
-        return m.JobReply(self._view(find(self._store, request.id), self._queue.explainer()))
+    def _measure(self, record: Record) -> None:
+        if record.job.state in STARTED_STATES and not record.run.measured and not record.job.array:
+            with contextlib.suppress(OSError):
+                record.job.usage = self._groups.of(record).usage()
+
+    def get_job(self, call: Call, request: m.JobRequest) -> Steps[m.JobReply]:
+        (job,) = yield from self._show([find(self._store, request.id)])
+        return m.JobReply(job)
 
     def wait(self, call: Call, request: m.JobRequest) -> m.JobReply | Wait:
         record = find(self._store, request.id)
         return m.JobReply(record.job) if record.is_finished else Wait(topics.state_of(request.id))
 
-    def list_jobs(self, call: Call, request: m.ListJobsRequest) -> m.JobPage:
+    def list_jobs(self, call: Call, request: m.ListJobsRequest) -> Steps[m.JobPage]:
         every_state = (*m.ACTIVE_STATES, *m.FINAL_STATES)
         for state in request.states:
             if state not in every_state:
@@ -59,30 +73,37 @@ class Queries:
         if request.after is not None and not (request.after.isdecimal() and len(request.after) < 19):
             raise refusal("InvalidRequest", "after must be the next of an earlier page")
         states = set(request.states or (every_state if request.all else m.ACTIVE_STATES))
-        page, room = m.JobPage([], self._store.events.latest()), _PAGE_BYTES
+        page, records = m.JobPage([], self._store.events.latest()), list[Record]()
+        room, unscanned = _PAGE_BYTES, _SCANNED_BYTES_PER_PAGE
         unfinished = sorted(states) if states <= set(m.ACTIVE_STATES) else []
-        with self._store.jobs.scan(int(request.after or 0), unfinished) as found:
-            last, explain = None, self._queue.explainer()
-            for scanned, (seq, kind, body) in enumerate(found):
-                if len(page.jobs) == request.limit or room <= 0 or scanned == _SCANNED_PER_PAGE:
+        with self._store.jobs.scan(int(request.after or 0), unfinished, tasks=request.tasks) as found:
+            last = None
+            for scanned, (seq, record, size) in enumerate(found):
+                if len(records) == request.limit or min(room, unscanned) <= 0 or scanned == _SCANNED_PER_PAGE:
                     page.next = str(last)
                     break
-                last = seq
-                if kind == "task" and not request.tasks:
-                    continue
-                record = decode_record(body)
-                job = record.job
-                is_theirs = request.user in (None, job.user, str(job.uid))
-                if _is_in(job, states) and is_theirs and request.labels.items() <= job.labels.items():
-                    page.jobs.append(self._view(record, explain))
-                    room -= len(body)
+                last, unscanned = seq, unscanned - size
+                if record and _is_wanted(record.job, states, request):
+                    records.append(record)
+                    room -= size
+        page.jobs = yield from self._show(records)
         return page
 
-    def list_processes(self, call: Call, request: m.JobRequest) -> m.Processes:
+    def list_processes(self, call: Call, request: m.JobRequest) -> Steps[m.Processes]:
         record = find_own(self._store, call.caller, request.id, "list the processes of")
-        targets = self._store.jobs.targets(record)
-        pids = [pid for each in targets if each.job.state in STARTED_STATES for pid in self._groups.pids(each)]
-        return m.Processes([process for process in map(_describe, pids) if process])
+        processes = []
+        for target in map(self._store.jobs.get, self._store.jobs.target_ids(record)):
+            for pid in self._groups.pids(target) if target and target.job.state in STARTED_STATES else ():
+                if process := _process(pid):
+                    processes.append(process)
+                yield
+            yield
+        return m.Processes(processes)
+
+
+def _is_wanted(job: m.Job, states: set[str], request: m.ListJobsRequest) -> bool:
+    is_theirs = request.user in (None, job.user, str(job.uid))
+    return _is_in(job, states) and is_theirs and request.labels.items() <= job.labels.items()
 
 
 def _is_in(job: m.Job, states: set[str]) -> bool:
@@ -91,7 +112,7 @@ def _is_in(job: m.Job, states: set[str]) -> bool:
     return job.state in states or any(state in states and state in m.ACTIVE_STATES for state in tasks)
 
 
-def _describe(pid: int) -> m.Process | None:
+def _process(pid: int) -> m.Process | None:
     if (stat := linux.process_stat(pid)) is None:
         return None
     try:

@@ -27,7 +27,7 @@ class StreamMethods:
             raise _cut_short(id)
         if record.is_finished or record.run.exit:
             return InputTaken(request.offset, True)
-        spec = self._store.jobs.spec(record)
+        spec = self._store.specs.get(record)
         if not spec.stdin and not spec.terminal:
             raise refusal("WrongState", f"job {id} was submitted without stdin", id=id)
         if record.job.pid is None:

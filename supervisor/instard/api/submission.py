@@ -6,27 +6,31 @@ from instar import messages as m
 from instard.api import inheritance, parts
 from instard.api.admission import admit, admit_step
 from instard.api.intake import HANDOFF_OVER, Intake
-from instard.api.lookup import find, find_own
+from instard.api.lookup import find_own, outcomes
 from instard.config.model import Config
 from instard.errors import refusal
 from instard.jobs.changes import Jobs
+from instard.jobs.room import Room
 from instard.model import arrays
 from instard.model.clock import AT_ONCE
 from instard.model.job import Record, Run, Spec
 from instard.rpc.access import Caller
 from instard.rpc.calls import Call, Wait
 from instard.scheduler.loop import Scheduler
-from instard.store import Store, topics
+from instard.store import Store, specs, topics
 
 
 class Submission:
-    def __init__(self, config: Config, store: Store, jobs: Jobs, scheduler: Scheduler, intake: Intake) -> None:
+    def __init__(
+        self, config: Config, store: Store, jobs: Jobs, scheduler: Scheduler, intake: Intake, room: Room
+    ) -> None:
         self._config = config
         self._store = store
         self._jobs = jobs
         self._scheduler = scheduler
         self._queue = scheduler.queue
         self._intake = intake
+        self._room = room
 
     def submit(self, call: Call, request: m.SubmitRequest) -> m.Submitted | Wait:
         store, caller, essence = self._store, call.caller, _essence(request)
@@ -53,11 +57,11 @@ class Submission:
         if why := self._queue.why_never(job):
             raise refusal("CannotStart", f"this job can never start: it {why}")
         self._queue.reservations.pool.require_enforceable(job.gpus, support)
-        dependencies = [find(self._store, id).job for id in {*job.after_any, *job.after_ok}]
+        dependencies = outcomes(self._store, {*job.after_any, *job.after_ok})
         job.id = str(self._store.jobs.next_number())
         record = Record(job, is_waiting=bool(dependencies), wake=AT_ONCE if dependencies else None)
-        for dependency in dependencies:
-            self._store.queue.add_wait(job.id, dependency)
+        if dependencies:
+            self._store.waits.add(job.id, dependencies)
         if request.part:
             parts.hold(self._store, record, request.part)
         self._add(record, spec, request, call.caller)
@@ -84,13 +88,27 @@ class Submission:
         return record
 
     def _add(self, record: Record, spec: Spec, request: m.SubmitRequest, caller: Caller) -> None:
-        job, most = record.job, self._config.queue.max_unfinished_per_user
-        jobs = job.array.tasks if job.array else 1
-        if not caller.is_admin and self._store.bookings.unfinished_of(job.uid) + jobs > most:
-            message = f"{job.user} would have over {most} unfinished jobs; see queue.max_unfinished_per_user"
-            raise refusal("LimitExceeded", message)
-        record.bars_downgrade = _bars_downgrade(request)
+        if not caller.is_admin:
+            self._require_within_caps(record)
+        # While a handoff could give the job to the first release, a large environment is stored as that expects it.
+        shares_env = specs.is_large(spec) and not self._intake.defers_new_features
+        record.bars_downgrade = _bars_downgrade(request) or shares_env
+        spec.by_user = not caller.is_admin
         self._jobs.add(record, spec)
+        self._room.require(record.job.uid, by_admin=caller.is_admin)
+
+    def _require_within_caps(self, record: Record) -> None:
+        job, caps, bookings = record.job, self._config.queue, self._store.bookings
+        jobs = job.array.tasks if job.array else 1
+        if bookings.unfinished_of(job.uid) + jobs > caps.max_unfinished_per_user:
+            message = f"{job.user} would have over {caps.max_unfinished_per_user} unfinished jobs"
+            raise refusal("LimitExceeded", f"{message}; see queue.max_unfinished_per_user")
+        if bookings.unfinished() + jobs > caps.max_unfinished:
+            message = f"the node would have over {caps.max_unfinished} unfinished jobs"
+            raise refusal("LimitExceeded", f"{message}; see queue.max_unfinished")
+        if job.parent and len(self._store.jobs.member_ids(job.parent)) >= caps.max_steps_per_job:
+            message = f"job {job.parent} has {caps.max_steps_per_job} unfinished steps"
+            raise refusal("LimitExceeded", f"{message}; see queue.max_steps_per_job")
 
 
 def _bars_downgrade(request: m.SubmitRequest) -> bool:

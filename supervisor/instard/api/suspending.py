@@ -6,14 +6,16 @@ An array starts no task while it is suspended, and the wish goes to each task th
 import os
 
 from instar import messages as m
+from instard.api import tasks
 from instard.api.lookup import find, find_own
 from instard.errors import refusal
 from instard.jobs.changes import Jobs
 from instard.model.events import Resume, Suspend
 from instard.model.job import Record
 from instard.model.suspension import closed_ballot
-from instard.rpc.calls import Call, Wait
+from instard.rpc.calls import Call, More, Wait
 from instard.store import Store, topics
+from instard.worker import Slice
 
 _PENDING = "todo"  # The key in a call's progress, as the first release spells it.
 
@@ -35,10 +37,13 @@ class Suspending:
             return [task for task in self._store.jobs.members(record.job.id) if not task.is_ending]
         return [record]
 
-    def suspend(self, call: Call, request: m.JobRequest) -> m.Suspended | Wait:
+    def suspend(self, call: Call, request: m.JobRequest) -> m.Suspended | More | Wait:
         record, progress = self._find(call, request.id, "suspend"), call.progress
+        wish, share = Suspend(call.caller.name, call.caller.is_admin), Slice()
         if _PENDING not in progress:
-            self._wish_suspension(call, record)
+            self._wish_suspension(call, record, wish)
+        if more := tasks.go_on(self._store, call, lambda each: self._jobs.apply(each, wish, ticks=False)):
+            return more
         while progress[_PENDING]:
             id, suspensions_before = progress[_PENDING][-1]
             target = find(self._store, id)
@@ -50,34 +55,38 @@ class Suspending:
                 raise refusal("WrongState", f"job {id} was not suspended: {why}", id=id)
             progress["processes"] += target.job.processes or 0
             progress[_PENDING].pop()
+            if share.is_over():
+                return More([])
         return m.Suspended(find(self._store, request.id).job, progress["processes"])
 
-    def _wish_suspension(self, call: Call, record: Record) -> None:
+    def _wish_suspension(self, call: Call, record: Record, wish: Suspend) -> None:
         job = record.job
         if record.is_finished or record.is_ending or (job.state == "queued" and not job.array):
             hint = "; `instar cancel --grace 0` ends it at once" if job.state == "stopping" else ""
             raise refusal("WrongState", f"job {job.id} is {job.state}, not running{hint}", id=job.id)
-        targets, wish = self._targets(record), Suspend(call.caller.name, call.caller.is_admin)
+        targets = self._targets(record)
         call.progress.update({_PENDING: [(each.job.id, each.suspensions) for each in targets], "processes": 0})
+        self._jobs.apply(record, wish)
         if job.array:
-            self._jobs.apply(record, wish)
-        for target in targets:
-            self._jobs.apply(target, wish, ticks=not job.array)
+            tasks.begin(call, [each.job.id for each in targets])
 
-    def resume(self, call: Call, request: m.ResumeRequest) -> m.JobReply | Wait:
+    def resume(self, call: Call, request: m.ResumeRequest) -> m.JobReply | More | Wait:
         if request.force:
             call.caller.require_admin("resume a job by force")
         wish = Resume(_key(call, request.key), True, request.force, request.vote)
         return self._ask(call, request.id, wish) or m.JobReply(find(self._store, request.id).job)
 
-    def vote(self, call: Call, request: m.VoteRequest) -> m.Vote | Wait:
+    def vote(self, call: Call, request: m.VoteRequest) -> m.Vote | More | Wait:
         wish = Resume(_key(call, request.key), False)
         return self._ask(call, request.id, wish) or m.Vote(wish.key, self._vote_ttl)
 
-    def _ask(self, call: Call, id: str, wish: Resume) -> Wait | None:
+    def _ask(self, call: Call, id: str, wish: Resume) -> More | Wait | None:
         record, progress = self._find(call, id, "resume"), call.progress
         if _PENDING not in progress:
             self._wish_resumption(call, record, wish)
+        if more := tasks.go_on(self._store, call, lambda each: self._resume_task(call, each, wish)):
+            return more
+        share = Slice()
         while progress[_PENDING]:
             target = find(self._store, progress[_PENDING][-1])
             suspension, closed = target.suspension, closed_ballot(target, wish.key, thaw=wish.thaw)
@@ -88,6 +97,8 @@ class Suspending:
             elif suspension and not closed:
                 progress["rejections"].append((target.job.id, "it was suspended again meanwhile"))
             progress[_PENDING].pop()
+            if share.is_over():
+                return More([])
         if rejections := progress["rejections"]:
             id, why = rejections[-1]
             others = f" (and {len(rejections) - 1} more tasks)" if len(rejections) > 1 else ""
@@ -100,13 +111,20 @@ class Suspending:
         if not (job.array or record.suspension or closed_ballot(record, wish.key, thaw=wish.thaw) or is_done):
             raise refusal("WrongState", f"job {job.id} is {job.state}, not suspended", id=job.id)
         for each in (record, *targets):
-            if each.suspension and each.suspension.by_admin:
-                call.caller.require_admin(f"resume job {each.job.id}, which {each.suspension.user} suspended")
-        for target in targets:
-            self._jobs.apply(target, wish, ticks=not job.array)
+            _require_right_to_resume(call, each)
+        self._jobs.apply(record, wish)
         if job.array:
-            self._jobs.tell(job.id, wish)
+            tasks.begin(call, [each.job.id for each in targets])
         call.progress.update({_PENDING: [each.job.id for each in targets], "rejections": []})
+
+    def _resume_task(self, call: Call, task: Record, wish: Resume) -> None:
+        _require_right_to_resume(call, task)  # An admin may have suspended it since the call began.
+        self._jobs.apply(task, wish, ticks=False)
+
+
+def _require_right_to_resume(call: Call, record: Record) -> None:
+    if record.suspension and record.suspension.by_admin:
+        call.caller.require_admin(f"resume job {record.job.id}, which {record.suspension.user} suspended")
 
 
 def _key(call: Call, given: str | None) -> str:

@@ -5,6 +5,7 @@ previous generation; only after a crash are they opened again, from the paths in
 """
 
 import contextlib
+import functools
 import os
 import zlib
 from collections.abc import Iterable, Mapping
@@ -22,7 +23,7 @@ from instard.store import Store
 _AUTOMATIC = ("v2", "v1")
 
 
-class Tree(Struct, frozen=True):
+class Tree(Struct, frozen=True, dict=True):
     backend: str
     roots: dict[str, str]
 
@@ -30,7 +31,7 @@ class Tree(Struct, frozen=True):
     def path(self) -> str | None:
         return next(iter(self.roots.values()), None)
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         return f"{self.backend}:{zlib.crc32(msgspec.json.encode(self.roots)):x}"
 

@@ -8,6 +8,7 @@ from instar._units import MAX_SECONDS, UNLIMITED
 from instard.config.services import Service
 from instard.config.types import (
     Address,
+    Buffered,
     Command,
     Count,
     Cpus,
@@ -36,6 +37,8 @@ class Daemon(Struct, frozen=True):
 class Rpc(Struct, frozen=True):
     max_connections: Count = 8192
     max_connections_per_user: Count = 256
+    max_buffered: Buffered = 256 << 20
+    max_buffered_per_user: Buffered = 64 << 20
 
 
 class Reconfigure(Struct, frozen=True):
@@ -64,7 +67,9 @@ class PerUser(Struct, frozen=True):
 
 class Queue(Struct, frozen=True):
     max_running: Count = 4096
+    max_unfinished: Count = 10_000_000
     max_unfinished_per_user: Count = 100_000
+    max_steps_per_job: Count = 512
     cpus: Cpus | None = None
     memory: Size | None = None
     per_user: PerUser = field(default_factory=PerUser)
@@ -73,6 +78,16 @@ class Queue(Struct, frozen=True):
 class Retention(Struct, frozen=True):
     time: Annotated[float, Meta(ge=1, extra={"written": "duration"})] = 30 * 86400.0
     jobs: Count = 10_000
+    usage_records: Count = 10_000_000
+
+
+class Store(Struct, frozen=True):
+    sync: bool = False
+    reserve: Size | None = None
+    max_size: Size = 16 << 30
+    max_size_per_user: Size = 1 << 30
+    max_logs: Size | None = None
+    max_logs_per_user: Size | None = None
 
 
 class Gpus(Struct, frozen=True):
@@ -124,6 +139,7 @@ class Config(Struct, frozen=True):
     queue: Queue = field(default_factory=Queue)
     jobs: Jobs = field(default_factory=Jobs)
     retention: Retention = field(default_factory=Retention)
+    store: Store = field(default_factory=Store)
     gpus: Gpus = field(default_factory=Gpus)
     hooks: list[Hook] = []
     plugins: dict[str, Plugin] = {}

@@ -11,6 +11,7 @@ Timeout = Annotated[float, Meta(ge=0.01, le=MAX_SECONDS, extra={"written": "dura
 Size = Annotated[int, Meta(extra={"written": "size"})]
 Memory = Annotated[int, Meta(ge=4096, extra={"written": "size"})]
 LogSize = Annotated[int, Meta(ge=1 << 16, extra={"written": "size"})]
+Buffered = Annotated[int, Meta(ge=4 << 20, extra={"written": "size"})]  # Room for the largest request and reply.
 Path = Annotated[str, Meta(min_length=1, extra={"written": "path"})]
 Address = Annotated[str, Meta(extra={"written": "address"})]
 Source = Annotated[str, Meta(min_length=1, extra={"written": "plugin"})]

@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import signal
+import socket
 import sys
 
 from instard import linux
@@ -34,9 +35,14 @@ class Boot:
     def __init__(self, argument: str) -> None:
         vars(self).update(json.loads(argument))
 
-    def tell_front(self, op: str, **fields: object) -> None:
+    def tell_front(self, op: str, *, fd: int | None = None, **fields: object) -> None:
+        packet = json.dumps({"op": op, "pid": os.getpid(), **fields}).encode()
         with contextlib.suppress(OSError):  # The front is dead, and we are about to notice; or it is stopped.
-            os.write(self.front_fd, json.dumps({"op": op, "pid": os.getpid(), **fields}).encode())
+            if fd is None:
+                os.write(self.front_fd, packet)
+                return
+            with socket.socket(fileno=os.dup(self.front_fd)) as link:
+                socket.send_fds(link, [packet], [fd])
 
     def reopen_logs(self) -> None:
         """Ours, the front's and the keeper's."""

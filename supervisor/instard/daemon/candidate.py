@@ -5,6 +5,7 @@ import trio
 from instar.messages import Attempt
 from instard.cgroups.trees import check_required
 from instard.daemon.cgroup_setup import CgroupSetup
+from instard.daemon.front_upkeep import FrontUpgrade
 from instard.daemon.generation import Generation
 from instard.errors import LoadError
 from instard.frames import MAX_FDS
@@ -23,13 +24,20 @@ def _follows_first_release(offer: Offer) -> bool:
 
 class Preflight:
     def __init__(
-        self, generation: Generation, cgroups: CgroupSetup, keeper: Keeper, queue: Queue, sockets: Sockets
+        self,
+        generation: Generation,
+        cgroups: CgroupSetup,
+        keeper: Keeper,
+        queue: Queue,
+        sockets: Sockets,
+        front: FrontUpgrade,
     ) -> None:
         self._generation = generation
         self._cgroups = cgroups
         self._keeper = keeper
         self._queue = queue
         self._sockets = sockets
+        self._front = front
 
     async def check(self, offer: Offer) -> Loaded:
         config = self._generation.config
@@ -44,6 +52,7 @@ class Preflight:
         self._cgroups.require_backends()
         if offer.keeper is None or offer.keeper.code != self._keeper.code.digest:
             await self._keeper.code.self_check()
+        await self._front.check()
         self._open_service_sockets(offer)
         return Loaded(self._generation.changes(), config.reconfigure.probation)
 

@@ -5,7 +5,7 @@ from instard.config.changes import Settings, compare
 from instard.daemon.cgroup_setup import CgroupSetup
 from instard.daemon.load import Loaded, cgroup_setting
 from instard.errors import LoadError
-from instard.jobs import salvage
+from instard.jobs import repair, salvage
 from instard.services.deploys import Deploys
 from instard.services.plan import make_plan
 from instard.store import Store
@@ -61,6 +61,7 @@ class Generation:
     def commit_start(self, trigger: str, *, is_fresh: bool) -> None:
         history = self._store.history
         with self._store.transaction():
+            is_fresh |= repair.after_rescue(self._store)
             for attempt in history.pending():
                 history.roll_back(attempt, "unknown", "crash", "the daemon died before the verdict")
             self._apply(history.begin("-", trigger))

@@ -29,6 +29,7 @@ from instard.stderr import say
 from instard.store import DamagedStore, Store, set_aside
 
 log = logging.getLogger(__name__)
+_PATIENCE_SECONDS = 120.0
 _AFTER_DAMAGE = "restore a backup, or start again without it: running jobs are found, the queue and history are lost"
 
 
@@ -100,8 +101,21 @@ async def _live(boot: Boot) -> NoReturn:
         crash()
 
 
+async def _open_store(boot: Boot) -> Store:
+    """A restart waits for a disk that cannot be written, as the front would soon give up."""
+    while True:
+        try:
+            return Store(boot.state_dir)
+        except LoadError as error:
+            if boot.mode != "restart" or error.reason != "store" or isinstance(error, DamagedStore):
+                raise
+            log.error("%s; trying again", error)
+        boot.tell_front("alive", within=_PATIENCE_SECONDS)
+        await trio.sleep(1)
+
+
 async def _begin(boot: Boot, nursery: trio.Nursery) -> Daemon:
-    store = Store(boot.state_dir)
+    store = await _open_store(boot)
     with store.readable():
         if boot.mode == "start":
             store.check()

@@ -15,7 +15,7 @@ from instard.jobs.changes import Jobs
 from instard.jobs.loop import JobLoop
 from instard.model.events import AskStop
 from instard.model.states import STARTED_STATES
-from instard.rpc.server import Server
+from instard.rpc.server import LAST_SECONDS, Server
 from instard.runner.keeper import Keeper
 from instard.services.loop import ServiceLoop
 from instard.store import Store, StoreError, topics
@@ -64,7 +64,7 @@ class WorkEnder:
             self._job_loop.kill_unrecorded(overdue_only=False)
 
     async def _cancel_jobs(self, grace: float, *, queued_too: bool) -> None:
-        table, stop = self._store.jobs, AskStop("cancelled", "cancelled by a shutdown", grace)
+        table, stop = self._store.jobs, AskStop("cancelled", "cancelled by a shutdown", grace, tasks_too=False)
         states = ACTIVE_STATES if queued_too else STARTED_STATES
         ids = [id for state in states for id in table.ids(state, of_arrays=True)] if queued_too else []
         ids += (id for state in states for id in table.ids(state))
@@ -104,7 +104,7 @@ class Shutdown:
             log.info("stopped")
         front.stopping(stop.status)
         stop.conclude(left)
-        self._server.finish_ready()
+        self._server.serve(LAST_SECONDS)
 
     async def _let_keeper_go(self, *, wait: bool) -> None:
         give_up = trio.current_time() + _KILL_GRACE_SECONDS

@@ -45,6 +45,7 @@ class Starter:
                 log.error("cannot record the restart: %s; trying again", error)
                 await trio.sleep(1)
         await self._writer.resume(attach_first=True)
+        linux.release_free_memory()
 
     async def _take_lock(self) -> None:
         patience = time.monotonic() + _STALE_HOLDER_SECONDS

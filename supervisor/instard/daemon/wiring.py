@@ -9,9 +9,11 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from instar import messages as m
+from instar._exchange import INTERFACE
 from instard import linux
-from instard.api import draining, feeds, parts, usage
+from instard.api import draining, feeds, parts, pruning, usage
 from instard.api.control import Control
+from instard.api.health import Health
 from instard.api.intake import Intake
 from instard.api.interface import interface
 from instard.api.names import Names
@@ -23,16 +25,19 @@ from instard.api.submission import Submission
 from instard.api.suspending import Suspending
 from instard.cgroups.site import instance_name
 from instard.cgroups.trees import Trees
+from instard.daemon import losses
 from instard.daemon.boot import Boot
 from instard.daemon.candidate import Preflight, Probation
 from instard.daemon.cgroup_setup import CgroupSetup
 from instard.daemon.front_link import Front
+from instard.daemon.front_upkeep import FrontUpgrade, InstanceFiles
 from instard.daemon.generation import Generation
 from instard.daemon.hardware import Hardware
 from instard.daemon.load import Loaded
 from instard.daemon.loop import Loop
 from instard.daemon.serve import Reconfigurer, Tidier
 from instard.daemon.shutdown import Shutdown, WorkEnder
+from instard.daemon.stand_in import StandIn
 from instard.daemon.start import Starter
 from instard.daemon.stop import Stop
 from instard.daemon.writer import Writer
@@ -47,14 +52,17 @@ from instard.http.endpoint import Http
 from instard.jobs.changes import Jobs
 from instard.jobs.loop import JobLoop
 from instard.jobs.retention import Retention
+from instard.jobs.room import Room
+from instard.metrics.registry import Registry
 from instard.plugins.host import PluginHost
 from instard.rpc.access import Gate
-from instard.rpc.calls import Handler, Interface
+from instard.rpc.calls import Call, Handler, Interface, Method
 from instard.rpc.connection import WireProtocol
 from instard.rpc.listeners import Listeners
 from instard.rpc.server import Server
-from instard.rpc.varlink import Varlink
+from instard.rpc.varlink import FewMethods, Varlink
 from instard.runner.actions import Runner
+from instard.runner.disk import log_caps
 from instard.runner.groups import Groups
 from instard.runner.keeper import Keeper
 from instard.runner.keeper_code import KeeperCode
@@ -87,12 +95,15 @@ class Daemon:
         self._store = store
         self._nursery = nursery
         self.front = Front(boot, loaded.config.daemon.watchdog)
+        self._front_upgrade = FrontUpgrade(boot)
         self.stop = Stop(store.notifier)
+        self._gate = Gate(loaded.config.access, loaded.config.rpc, linux.raise_fd_limit())
         self._wire_jobs()
         self._wire_services()
         self._wire_server()
         self._wire_loop()
         self._wire_metrics()
+        self._wire_stand_in()
 
     def _wire_jobs(self) -> None:
         loaded, config, store = self._loaded, self._loaded.config, self._store
@@ -105,7 +116,11 @@ class Daemon:
         self._streams = Streams(store.state_dir, keeper, store.notifier)
         self._jobs = Jobs(store, self._runner, config.jobs, loaded.hooks)
         self._job_loop = JobLoop(store, self._jobs, self._runner, config.jobs.grace)
-        self._retention = Retention(store, config.retention)
+        self._room = Room(store, config.store, self._gate.is_admin)
+        self._retention = Retention(store, config.retention, self._room)
+        self._health = Health(store, config.store, keeper)
+        keeper.log_caps = functools.partial(log_caps, store.state_dir, config.store)
+        store.sync(config.store.sync)
         self._queue = Queue(store, config.queue, Reservations(store, pool), keeper.slots, trees.capacity)
         self._scheduler = Scheduler(store, self._jobs, self._queue, self._runner, config.jobs)
 
@@ -128,17 +143,18 @@ class Daemon:
         self._requests = Requests(store, self._boot.hangup_fd)
         self._listeners = Listeners(loaded.addresses)
         self._plugins = PluginHost(loaded.offers, store, self._listeners, registry, config.reconfigure.plugin_grace)
-        self._varlink = varlink = Varlink(Gate(config.access, config.rpc, linux.raise_fd_limit()), store, registry)
+        gate = self._gate
+        self._varlink = varlink = Varlink(gate, store, registry)
         for each in (self._interface(), *self._plugins.interfaces()):
             varlink.add(each)
         protocols: dict[str, WireProtocol] = {"varlink": varlink, "http": Http(registry)}
-        self._server = Server(self._listeners, protocols, store.notifier, varlink.turn_away)
+        self._server = Server(self._listeners, protocols, store.notifier, gate, registry)
 
     def _interface(self) -> Interface:
         config, store, jobs, queue = self._loaded.config, self._store, self._jobs, self._queue
-        about = About(config, self._loaded.addresses, self._boot.front_pid, self._boot.front_version)
-        overview = Overview(about, store, queue, self._trees, self._keeper)
-        submission = Submission(config, store, jobs, self._scheduler, self._intake)
+        about = About(config, self._loaded.addresses, self._boot.front_pid, self._front_upgrade)
+        self._overview = overview = Overview(about, store, queue, self._trees, self._keeper, self._health)
+        submission = Submission(config, store, jobs, self._scheduler, self._intake, self._room)
         queries = Queries(store, self._runner.groups, queue)
         control = Control(config.jobs, store, jobs, queue, self._runner.groups)
         suspending = Suspending(store, jobs, config.jobs.vote_ttl)
@@ -157,6 +173,7 @@ class Daemon:
             "Cancel": control.cancel,
             "Signal": control.signal,
             "Update": with_fresh_hardware(control.update),
+            "Prune": functools.partial(pruning.prune, store),
             "Suspend": suspending.suspend,
             "Resume": suspending.resume,
             "VoteResume": suspending.vote,
@@ -172,15 +189,33 @@ class Daemon:
             "GetUsage": functools.partial(usage.get_usage, store),
             "Events": functools.partial(feeds.events, store),
             "History": functools.partial(feeds.history, store),
-            "Metrics": lambda call, request: m.Metrics(self._loaded.registry.render().decode()),
+            "Metrics": self._metrics,
             "Reconfigure": self._requests.reconfigure,
             "Shutdown": self.stop.shutdown,
         }
         return interface(handlers, Names(store, streams))
 
+    def _metrics(self, call: Call, request: m.Nothing) -> m.Metrics:
+        return m.Metrics(self._loaded.registry.render().decode())
+
+    def _wire_stand_in(self) -> None:
+        handlers: dict[str, Handler] = {
+            "Status": self._overview.status,
+            "Doctor": self._overview.doctor_aside,
+            "Metrics": self._metrics,
+        }
+        varlink = FewMethods(self._gate, self._store, Registry())
+        varlink.add(Interface(INTERFACE, "", {name: Method(m.Nothing, each) for name, each in handlers.items()}))
+        stand_in = StandIn(self._store, self._server, self.front.beat)
+        stand_in.protocols = {"varlink": varlink, "http": Http(self._loaded.registry)}
+        self._health.stalled_for = stand_in.stalled_for
+        stand_in.start()
+
     def _wire_loop(self) -> None:
         workers = [self._job_loop, self._hardware, self._services, self._scheduler, self._retention]
         loop = Loop(self._store, self._server, self._varlink, workers)
+        self._store.upkeep.on_loss = functools.partial(losses.go_on, self._store, self._keeper, self._server)
+        loop.after_turn = self._keeper.flush
         self._writer = Writer(self._nursery, self._store, self.front, loop, self._keeper, self._plugins)
         self._cargo = Cargo(self._listeners, self._server, self._sockets, self._trees, self._loaded.registry)
 
@@ -190,6 +225,9 @@ class Daemon:
         registry.add_collector(lambda: [GaugeMetricFamily("instar_connections", "Open connections.", len(server))])
         registry.add_collector(functools.partial(collectors.collect_queue, self._queue))
         registry.add_collector(functools.partial(view.collect, self._store))
+        help = "Unfinished requests and unread replies."
+        registry.add_collector(lambda: [GaugeMetricFamily("instar_buffered_bytes", help, server.buffers.total)])
+        registry.add_collector(self._health.collect)
         registry.add_collector(ProcessCollector(registry=None).collect)
 
     async def start(self, loaded_generation: int | None) -> None:
@@ -200,7 +238,9 @@ class Daemon:
         log.info("generation %d serves on %s", self._store.history.generation(), where)
 
     async def succeed(self, link: Link, offer: Offer) -> None:
-        preflight = Preflight(self._generation, self._cgroups, self._keeper, self._queue, self._sockets)
+        preflight = Preflight(
+            self._generation, self._cgroups, self._keeper, self._queue, self._sockets, self._front_upgrade
+        )
         probation = Probation(self._generation, self._cgroups, self._keeper, self._queue, self._services)
         incoming = Incoming(self._cargo, self._writer, self.front, preflight, probation)
         self._requests.withholds_verdicts = True
@@ -214,9 +254,12 @@ class Daemon:
     async def serve(self) -> None:
         """Returns when this process should exit."""
         self._boot.reopen_logs()  # The daemon before us may not have, and we could not while we loaded.
-        tidier = Tidier(self._server, self._retention, self._plugins, self._cgroups, self._keeper)
+        tidier = Tidier(self._server, self._retention, self._plugins, self._cgroups, self._keeper, self._front_upgrade)
         await tidier.run(self.stop, self._nursery)
-        reconfigurer = Reconfigurer(self._requests, self._deploys, self._server, self._intake, self._begin_handoff)
+        files = InstanceFiles(self._boot, self._server, self._store)
+        reconfigurer = Reconfigurer(
+            self._requests, self._deploys, self._server, self._intake, files, self._begin_handoff
+        )
         if await reconfigurer.run(self.stop):
             return
         why = "the daemon is shutting down"

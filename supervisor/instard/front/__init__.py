@@ -1,6 +1,6 @@
 """The front: the one pid that a shell, a container or systemd watches.
 
-Its code changes only on a restart, so it is small, and its protocol changes only by addition. Daemons
+The first release's front keeps its code until a restart, so the protocol changes only by addition. Daemons
 share one socket to it, on which they send JSON packets with an `op` and their `pid`:
 
     candidate   I am a successor that `parent` started
@@ -10,6 +10,9 @@ share one socket to it, on which they send JSON packets with an `op` and their `
     reopens     SIGUSR2 makes me reopen the log; it would kill a daemon of the first release
     reopen      I have reopened the log, and so should you
     stopping    do not restart me, and exit with `status`
+    upgrade     exec `python` on the archive that comes with this, whose `identity` is its version and digest
+    listener    the RPC socket was deleted, and its successor comes with this
+    mend        take the locks and write the pidfile anew, where they were deleted
 
 The front never writes there, so the socket turns readable only when the front dies. Each SIGHUP becomes
 a byte in a second pipe, which only an idle daemon reads: one that arrives in mid-handoff, or between a

@@ -1,22 +1,21 @@
-"""The `instard` command line, and the files that make an instance."""
+"""The `instard` command line, and the start of an instance."""
 
 import argparse
-import contextlib
 import faulthandler
 import os
-import socket
 import sys
 import time
-from collections.abc import Callable
 
 from instar import __version__
-from instar._places import SOCKET_NAME, SYSTEM_RUN_DIR, ShortAddress, user_run_dirs, xdg_dir
+from instar._places import SYSTEM_RUN_DIR, user_run_dirs, xdg_dir
 from instard import linux
 from instard.errors import LoadError
-from instard.front import PROTOCOL
-from instard.front.watch import Watch, block_signals, daemon_command
+from instard.front import PROTOCOL, files, life
+from instard.front.code import FrontCode
+from instard.front.watch import State, Upgrade, block_signals, daemon_command
 from instard.trust import require_trusted
 
+_FULL_BYTES = 1 << 20
 _LOCK_WAIT_SECONDS = 1.0  # A front that has just been told to stop may still hold the lock.
 
 
@@ -111,53 +110,32 @@ def _start(boot: dict[str, object], *, detach: bool) -> int:
     os.chmod(state_dir, 0o700)
     os.umask(0o077)
     os.chdir("/")
-    linux.set_process_name("instard")  # Under `python -m`, the name would be Python's.
-    on_serving = _detach(str(boot["log"])) if detach else lambda: None
+    announce = _detach(str(boot["log"])) if detach else -1
     block_signals()
-    _lock(os.path.join(state_dir, "instance.lock"), state_dir)
-    _lock(os.path.join(run_dir, "instard.lock"), run_dir)
-    socket_path = os.path.join(run_dir, SOCKET_NAME)
-    pidfile = os.path.join(run_dir, "instard.pid")
+    locks: dict[str, int] = {}
+    for path in files.lock_paths(state_dir, run_dir):
+        _lock(path, locks)
     try:
-        with open(pidfile + ".new", "w") as file:
-            os.fchmod(file.fileno(), 0o644)
-            file.write(f"{os.getpid()}\n")
-        os.replace(pidfile + ".new", pidfile)
-        return Watch(boot, _listen(socket_path), on_serving).run()
+        files.write_pidfile(run_dir)
+        state, code = State.fresh(boot, files.listen(run_dir).detach(), locks, announce), FrontCode()
+        with code.archive() as archive:  # There it needs a third less memory than here.
+            life.enter(state, Upgrade(code.python, archive, code.identity), ["instard", *sys.argv[1:]])
     finally:
-        for path in (pidfile, socket_path):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+        files.remove(run_dir)
+    return 1
 
 
-def _lock(path: str, folder: str) -> None:
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+def _lock(path: str, locks: dict[str, int]) -> None:
     give_up = time.monotonic() + _LOCK_WAIT_SECONDS
-    while (holder := linux.try_lock(fd)) is not None:
+    while (holder := files.try_lock(path, locks)) is not None:
         if time.monotonic() > give_up:
-            raise StartError(
-                f"already running in {folder} as pid {holder}; use `instar reconfigure` or `instar shutdown`"
-            )
+            where = f"in {os.path.dirname(path)} as pid {holder}"
+            raise StartError(f"already running {where}; use `instar reconfigure` or `instar shutdown`")
         time.sleep(0.02)
 
 
-def _listen(path: str) -> socket.socket:
-    """The front holds the listener too, so that callers queue up while a crashed daemon restarts."""
-    draft = path + ".new"  # Scripts wait for the path, so it must not appear while it would refuse them.
-    for stale in (path, draft):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(stale)
-    listener = socket.socket(socket.AF_UNIX)
-    with ShortAddress(draft) as address:
-        listener.bind(address)
-    os.chmod(draft, 0o666 if os.geteuid() == 0 else 0o600)  # A root daemon checks each call instead.
-    listener.listen(4096)
-    os.replace(draft, path)
-    return listener
-
-
-def _detach(log_path: str) -> Callable[[], None]:
-    """Returns only in the forked process. The parent exits once a daemon serves, or shows the log if none does."""
+def _detach(log_path: str) -> int:
+    """Returns only in the forked process, with a pipe. The parent exits once that has a byte, or else shows the log."""
     log = os.open(log_path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
     start = os.fstat(log).st_size
     ready, announce = os.pipe()
@@ -166,6 +144,8 @@ def _detach(log_path: str) -> Callable[[], None]:
         if os.read(ready, 1):
             os._exit(0)
         os.write(2, os.pread(log, 1 << 16, start) or b"instard: died before it served\n")
+        if linux.disk_space(folder := os.path.dirname(log_path))[1] < _FULL_BYTES:
+            os.write(2, os.fsencode(f"instard: the disk of {folder} is full; delete some of {folder}/logs\n"))
         os._exit(1)
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -173,10 +153,4 @@ def _detach(log_path: str) -> Callable[[], None]:
     os.dup2(log, 2)
     os.closerange(3, announce)  # Whoever started us may be waiting for the end of a pipe.
     linux.close_from(announce + 1)
-
-    def on_serving() -> None:
-        with contextlib.suppress(BrokenPipeError):
-            os.write(announce, b"1")
-        os.close(announce)
-
-    return on_serving
+    return announce

@@ -1,7 +1,11 @@
 """What crosses a handoff: listeners, the sockets of services, cgroup handles, counters and connections."""
 
+import itertools
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+
+import trio
 
 from instard.cgroups.trees import Trees
 from instard.handoff import link as say
@@ -14,6 +18,7 @@ from instard.services.sockets import Sockets
 from instard.store.schema import READER
 
 _BATCH = 16
+_BATCH_BYTES = 1 << 20
 
 
 class Cargo:
@@ -63,15 +68,29 @@ class Cargo:
                 for state, fd in zip(states, fds, strict=True):
                     self.server.adopt(fd, state)
 
-    async def send_connections(self, link: Link, connections: Iterable[Connection] | None = None) -> None:
-        """In small batches, the busiest first, so that those are served while the rest are under way.
+    async def send_connections(
+        self, link: Link, seconds: float = math.inf, stays: Callable[[Connection], bool] = lambda connection: False
+    ) -> None:
+        """In small batches, the most urgent first, so that those are served while the rest are under way.
 
-        If this fails, those not yet sent are still the server's.
+        Each batch has `seconds`. If this fails, those not yet sent are still the server's.
         """
-        pending = list(self.server.busiest_first() if connections is None else connections)
-        for first in range(0, max(len(pending), 1), _BATCH):
-            batch = pending[first : first + _BATCH]
+        for batch in _batches(itertools.filterfalse(stays, self.server.most_urgent_first(_BATCH))):
             for connection in batch:
                 self.server.detach(connection)
-            await link.send(say.Connections([each.state for each in batch]), [each.fd for each in batch])
+            with trio.fail_after(seconds):
+                await link.send(say.Connections([each.state for each in batch]), [each.fd for each in batch])
             os.sched_yield()  # On a small machine, the receiver and its clients need this CPU.
+
+
+def _batches(connections: Iterable[Connection]) -> Iterator[list[Connection]]:
+    """At least one, which may be empty."""
+    batch: list[Connection] = []
+    size = 0
+    for connection in connections:
+        batch.append(connection)
+        size += connection.size
+        if len(batch) == _BATCH or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch

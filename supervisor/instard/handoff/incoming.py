@@ -106,7 +106,7 @@ class Incoming:
         self._cargo.take(busiest, fds)
         self._pause = time.monotonic() - switch.paused
         self._cargo.server.poll()
-        self._cargo.server.finish_ready()
+        self._cargo.server.serve()
         try:
             self._probation.begin(self._offer)
         except LoadError as error:

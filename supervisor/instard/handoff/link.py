@@ -5,6 +5,7 @@ and what is not understood is skipped. A release that cannot keep to that raises
 """
 
 import os
+import select
 import socket
 from collections import deque
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from instard.frames import Frames
 from instard.metrics.registry import Snapshot
 from instard.rpc.connection import State
 from instard.runner.messages import KeeperInfo
+from instard.worker import SLICE_SECONDS, Slice
 
 PROTOCOL = 1
 OLDEST = 1
@@ -143,7 +145,7 @@ class Link:
         while True:
             while not self._inbox:
                 await trio.lowlevel.wait_readable(self._frames.sock)
-                self._inbox.extend(self._frames.receive())
+                self._read()
             header = _decode_header(self._inbox.popleft())
             fds = self._frames.take_fds(header.fds)
             try:
@@ -153,6 +155,14 @@ class Link:
                     os.close(fd)
                 if "`$.type`" not in str(error):
                     raise ConnectionAbortedError(0, f"cannot read the other generation's message: {error}") from None
+
+    def _read(self) -> None:
+        """The rest of a long message follows at once. Waiting for it keeps it from taking turns with the callers."""
+        share, readable = Slice(), select.poll()
+        readable.register(self._frames.sock, select.POLLIN)
+        self._inbox.extend(self._frames.receive())
+        while not self._inbox and not share.is_over() and readable.poll(SLICE_SECONDS * 1000):
+            self._inbox.extend(self._frames.receive())
 
     def close(self) -> None:
         self._frames.close()

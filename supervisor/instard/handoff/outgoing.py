@@ -18,6 +18,7 @@ from instard.handoff.needs import Writer
 from instard.handoff.phases import Phase, after, reached
 from instard.handoff.requests import ATTEMPT, Requests, Wish, rolled_back
 from instard.handoff.successor import Successor
+from instard.rpc.server import LAST_SECONDS
 from instard.runner.messages import KeeperInfo
 from instard.store import StoreError
 
@@ -188,10 +189,9 @@ class Outgoing:
         self._writer.suspend()
         reached("old unlocked")
         link.queue(say.Switch(id, self._began, paused, counters))
-        with trio.fail_after(min(self._timeout, _PONG_SECONDS)):
-            # Our callers stay, to be told if the new daemon dies.
-            others = (each for each in cargo.server.busiest_first() if each.state.progress.get(ATTEMPT) != id)
-            await cargo.send_connections(link, others)
+        # Our callers stay, to be told if the new daemon dies.
+        seconds = min(self._timeout, _PONG_SECONDS)
+        await cargo.send_connections(link, seconds, stays=lambda each: each.state.progress.get(ATTEMPT) == id)
         await self._ping()
 
     async def _ping(self) -> None:
@@ -231,7 +231,7 @@ class Outgoing:
                 await self._cargo.send_connections(self._successor.link)
         else:  # The front restarts it, from the config that it committed.
             self._requests.ask_again()
-            self._cargo.server.finish_ready()
+            self._cargo.server.serve(LAST_SECONDS)
 
     def _conclude_unapplied(self) -> None:
         self._wish.answer(Reconfigured(self._requests.history.generation(), self._changes, False))

@@ -1,18 +1,20 @@
 """The one way in which a job changes: ask the model, save, and leave the actions for after the commit."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import msgspec
 
+from instar.errors import CallError
 from instard.config import model as config
 from instard.model import arrays, effects, lifecycle
-from instard.model.events import Event, FreezeTried, Resume, Suspend, Thawed
+from instard.model.events import Amend, Event, FreezeTried, Resume, Suspend, Thawed
 from instard.model.job import Record, Spec
 from instard.model.transition import Surroundings
 from instard.runner import clock
 from instard.runner.actions import Runner
-from instard.store import Store, topics
+from instard.store import BadRecord, Store, StoreError, topics
 
 
 class Jobs:
@@ -27,7 +29,9 @@ class Jobs:
 
     def add(self, record: Record, spec: Spec) -> None:
         job = record.job
-        self._store.jobs.put_spec(job.id, spec)
+        spec_bytes = self._store.specs.put(record, spec)
+        if not job.service:
+            self._store.charges.add(record, spec_bytes)
         self._store.bookings.enter(record)
         if job.state == "queued":
             self._store.events.append(job)
@@ -54,7 +58,16 @@ class Jobs:
 
         A task that has come from `next_task` brings its `array`.
         """
-        before, now, surroundings = record.snapshot(), clock.now(), self._surroundings(record)
+        try:
+            self._apply(record, event, ticks, array)
+        except (StoreError, CallError):
+            raise
+        except Exception as error:
+            raise self._store.suspect(record.job.id, error) from None
+
+    def _apply(self, record: Record, event: Event, ticks: bool, array: Record | None) -> None:
+        before, now = record.snapshot(), clock.now()
+        surroundings = self._surroundings(record, event, now.mono)
         asked = lifecycle.handle(record, event, now, surroundings, ticks=ticks)
         if asked is None:
             return
@@ -80,14 +93,22 @@ class Jobs:
         """They are about an earlier wish. The record asks again for what it wants now."""
         self.answers = [each for each in self.answers if each[0] != id or not isinstance(each[1], FreezeTried | Thawed)]
 
-    def _surroundings(self, record: Record) -> Surroundings:
-        waits = self._store.queue.waits(record.job.id) if record.is_waiting else {}
-        return Surroundings(
-            self._settings, self._hooks, self._store.jobs.steps(record), waits, self._runner.keeper.abilities
-        )
+    def _surroundings(self, record: Record, event: Event, now: float) -> Surroundings:
+        waits = self._store.waits.of(record.job.id) if record.is_waiting else {}
+        may_be_overdue = isinstance(event, Amend) or now >= (record.deadline or math.inf)
+        has_exited = may_be_overdue and not record.is_ending and self._runner.has_exited(record)
+        steps, abilities = self._store.jobs.steps(record), self._runner.keeper.abilities
+        return Surroundings(self._settings, self._hooks, steps, waits, abilities, has_exited)
 
     def _perform(self, record: Record, action: effects.Action) -> None:
-        if answer := self._runner.perform(record, action):
+        try:
+            answer = self._runner.perform(record, action)
+        except BadRecord:
+            return
+        except Exception as error:
+            self._store.suspect(record.job.id, error)
+            return
+        if answer:
             self.answers.append((record.job.id, answer))
             self._store.jobs.alarm.ring()
 
@@ -120,7 +141,7 @@ class Jobs:
         if has_moved:
             store.events.append(job)
         if before.is_waiting and (record.is_finished or not record.is_waiting):
-            store.queue.drop_waits(job.id)
+            store.waits.drop(job.id)
         if record.is_finished:
             self._close_books(record)
         if job.service and (has_moved or not record.is_ending):
@@ -129,12 +150,31 @@ class Jobs:
             store.announce(topics.state_of(job.id))
             store.announce(topics.output_of(job.service or job.id))
 
+    def announce_stand_in(self, record: Record) -> None:
+        """For one that has replaced a bad record, and is in the store and in the sums."""
+        store, job = self._store, record.job
+        store.events.append(job)
+        if record.is_finished:
+            store.waits.drop(job.id)
+            self._close_books(record)
+        if job.service:
+            store.services.wake(job.service)
+        elif job.parent:
+            store.jobs.wake(job.parent)
+        store.announce(topics.state_of(job.id))
+        store.announce(topics.output_of(job.service or job.id))
+
     def _close_books(self, record: Record) -> None:
         store = self._store
-        for id in store.queue.end_waits_for(record.job):
-            store.jobs.wake(id)  # They move in a later turn, so that a long chain of them holds up no call.
+        store.waits.end(record.job)  # They move in a later turn, so that a long chain of them holds up no call.
         if record.kind != "task":
-            store.jobs.delete_spec(record.job.id)  # Environments hold secrets.
+            store.specs.delete(record.job.id)  # Environments hold secrets.
+        if record.kind == "array":
+            store.charges.settle(record)
+        if record.log_end:
+            store.charges.add_log(
+                record, record.log_size or min(record.log_end, self._settings.log_size), clock.now().wall
+            )
         if record.kind in ("job", "task", "instance"):  # An array's usage is its tasks', and a step's is its job's.
             store.ledger.add(record)
         store.announce(topics.ANY_FINISHED)

@@ -8,10 +8,11 @@ import math
 import trio
 
 from instard.backend import Leader
-from instard.jobs import salvage
+from instard.jobs import repair, salvage
 from instard.jobs.changes import Jobs
 from instard.logs.log import Log
 from instard.model import events, ids, stopping
+from instard.model.clock import AT_ONCE
 from instard.model.effects import KillHook
 from instard.model.events import Report
 from instard.model.job import Record
@@ -20,11 +21,12 @@ from instard.runner import clock
 from instard.runner.actions import Runner
 from instard.runner.messages import KeeperState, Listener, Notice
 from instard.store import Store, StoreError
-from instard.worker import Worker
+from instard.worker import Slice, Worker
 
 log = logging.getLogger(__name__)
 
 _BATCH = 16
+_ATTACH_SECONDS = 0.1  # For the jobs that ended while no daemon followed the keeper. The rest take their turns.
 _FULL_DISK_SECONDS = 2.0
 _HOOK_MESSAGE_BYTES = 1000
 
@@ -38,10 +40,12 @@ class JobLoop(Worker, Listener):
         self._grace = grace
         self._reports: list[Report] = []
         self._resync_at = math.inf
+        self._unreported: set[str] = set()  # Stand-ins for bad records, which lack what a report tells.
         self.alarm = store.jobs.alarm
 
     def resume(self, nursery: trio.Nursery) -> None:
         self._forget()
+        self._store.waits.may_have_endings = True
         self.alarm.ring()
 
     def on_reports(self, reports: list[Report]) -> None:
@@ -54,32 +58,54 @@ class JobLoop(Worker, Listener):
             self._jobs.answers.append((notice.id, events.Tick()))
             self.alarm.ring()
         elif notice.op == "no_room" and not ids.is_probe(notice.id) and self._resync_at == math.inf:
-            log.error("the disk is full, so %s cannot start; trying again", notice.id)
+            log.error("%s, so %s cannot start; trying again", notice.why, notice.id)
             self._resync_at = clock.now().mono + _FULL_DISK_SECONDS
             self.alarm.set(self._resync_at)
 
     def work(self) -> None:
         self.alarm.clear()
-        answers, reports = self._jobs.answers, self._reports
-        self._forget()
+        if self._store.suspects:  # In a commit of its own, which no other bad record can undo.
+            self._set_aside()
+            return
+        answers: list[tuple[str, events.Event]] = []
+        reports: list[Report] = []
         self._store.on_rollback(functools.partial(self._put_back, answers, reports))
-        for id, answer in answers:
-            self._jobs.tell(id, answer)
-        for report in reports:
-            self._take(report)
+        share = Slice()
+        while self._jobs.answers and not (answers and share.is_over()):
+            answers.append(self._jobs.answers.pop(0))
+            self._jobs.tell(*answers[-1])
+        while self._reports and not (reports and share.is_over()):
+            reports.append(self._reports.pop(0))
+            self._take(reports[-1])
+        if self._store.waits.may_have_endings:
+            self._store.waits.tell_more()
         now = clock.now().mono
-        for position, (id, wake) in enumerate(self._store.jobs.earliest(_BATCH + 1)):
-            if wake > now or position == _BATCH:
-                self.alarm.set(wake)
-                break
-            self._jobs.tell(id, events.Tick())
+        self._tick(now)
         if now >= self._resync_at:
             self._resync_at = math.inf
             self._keeper.resync()
-        self.alarm.set(self._resync_at)
+        self.alarm.set(AT_ONCE if self._jobs.answers or self._reports else self._resync_at)
+
+    def _set_aside(self) -> None:
+        for record in repair.set_aside_suspects(self._store, self._jobs, self._runner.groups.trees.current.key):
+            if not record.is_finished:
+                self._unreported.add(ids.child_of(record))
+            elif record.job.cgroup:
+                self._store.after_commit(functools.partial(self._runner.groups.abandon, record))
+        self._store.after_commit(self._keeper.resync)  # The keeper's whole state tells what the records have lost.
+        self.alarm.ring()
+
+    def _tick(self, now: float) -> None:
+        ticked, share = 0, Slice()
+        for id, wake in self._store.jobs.earliest(_BATCH + 1):
+            if wake > now or ticked == _BATCH or (ticked and share.is_over()):
+                self.alarm.set(wake)
+            else:
+                self._jobs.tell(id, events.Tick())
+                ticked += 1
 
     def _put_back(self, answers: list[tuple[str, events.Event]], reports: list[Report]) -> None:
-        self._jobs.answers, self._reports = answers, reports
+        self._jobs.answers[:0], self._reports[:0] = answers, reports
 
     def _forget(self) -> None:
         """Drop what is not recorded. The next link repeats the reports, and each record asks again for its answer."""
@@ -94,8 +120,10 @@ class JobLoop(Worker, Listener):
     def kill_unrecorded(self, *, overdue_only: bool) -> None:
         """While the store cannot be written. The job that is past its time may be the one that fills the disk."""
         with contextlib.suppress(StoreError):
-            for id in [id for state in STARTED_STATES for id in self._store.jobs.ids(state)]:
-                record = self._store.jobs.get(id)
+            table = self._store.jobs
+            due = table.past_deadline(clock.now().mono)
+            for id in due if overdue_only else [id for state in STARTED_STATES for id in table.ids(state)]:
+                record = table.get(id)
                 if record and (not overdue_only or stopping.is_overdue(record, clock.now(), self._grace)):
                     with contextlib.suppress(Exception):  # A plugin's backend may raise anything.
                         self._runner.groups.of(record).kill()
@@ -126,12 +154,13 @@ class JobLoop(Worker, Listener):
         Clients wait meanwhile, so this works on sets, and makes no call for a job that simply runs.
         """
         self._forget()
-        ended = [report for report in state.ended if not ids.is_probe(report.id)]
+        ended = [report for report in reversed(state.ended) if not ids.is_probe(report.id)]
         running, over = set(state.running), {report.id for report in ended}
         ours, in_motion = self._children()
         strangers = {child for child in (running - ours) | (over - ours) if not ids.is_probe(child)}
         abandoned_hooks = {child for child in strangers if ids.is_hook(child)}
-        for child in running & (in_motion | abandoned_hooks):
+        unreported, self._unreported = self._unreported, set()
+        for child in running & (in_motion | abandoned_hooks | unreported):
             self._keeper.ask_report(child)
         with self._store.transaction():
             if strangers or salvage.is_pending(self._store):
@@ -139,8 +168,10 @@ class JobLoop(Worker, Listener):
                     self._keeper.ask_report(child)
             for child in sorted(ours - running - over):
                 self._on_missing(child)
-            for report in ended:
-                self._take(report)
+            share = Slice(_ATTACH_SECONDS)
+            while ended and not share.is_over():
+                self._take(ended.pop())
+        self.on_reports(ended[::-1])
         self._store.queue.alarm.ring()
 
     def _children(self) -> tuple[set[str], set[str]]:

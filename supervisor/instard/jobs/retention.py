@@ -8,23 +8,27 @@ import time
 
 from instar.messages import Job
 from instard.config import model
+from instard.jobs.room import Room
 from instard.keeper import logs
 from instard.logs.log import Log, folder_of
-from instard.store import Store
-from instard.worker import Alarm, Worker
+from instard.store import Store, charges
+from instard.worker import Alarm, Slice, Worker
 
 log = logging.getLogger(__name__)
 
 LEDGER_SECONDS = 400 * 86400
-_SPARED_SECONDS = 60.0  # The rule by number spares a job for so long, so that its waiter can still ask about it.
+_SPARED_SECONDS = (
+    60.0  # The rules by number and size spare a job for so long, so that its waiter can still ask about it.
+)
 _BATCH = 32
 _INSTANCES_KEPT = 10
 
 
 class Retention(Worker):
-    def __init__(self, store: Store, config: model.Retention) -> None:
+    def __init__(self, store: Store, config: model.Retention, room: Room) -> None:
         self._store = store
         self._config = config
+        self._room = room
         self._is_allowed = False
         self.alarm = Alarm()
 
@@ -35,14 +39,23 @@ class Retention(Worker):
 
     def work(self) -> None:
         self.alarm.clear()
-        if self._is_allowed:
-            self.alarm.set(time.monotonic() + self._prune())
+        share = Slice()
+        while self._is_allowed:
+            rules = (
+                self._prune_oldest(share),
+                self._prune_over(charges.FINISHED, share),
+                self._prune_over(charges.LOGS, share),
+            )
+            rest = min(*rules, self._prune_ledger())
+            if rest > 0 or share.is_over():
+                self.alarm.set(time.monotonic() + rest)
+                return
 
     def on_failure(self, error: Exception) -> None:
         log.error("cannot prune finished jobs: %s; trying again", error)
 
-    def _prune(self) -> float:
-        """Returns how long nothing more will be due, unless the number of jobs grows."""
+    def _prune_oldest(self, share: Slice) -> float:
+        """Each rule returns how long nothing more will be due, unless the jobs grow."""
         store, kept_for = self._store, self._config.time
         first = store.jobs.first_to_prune()
         if first is None:
@@ -53,41 +66,61 @@ class Retention(Worker):
         left = finished_at + kept_for - time.time()
         if left > 0:
             return min(left, _SPARED_SECONDS)
-        if _delete(store, id, _BATCH) > 0:
-            store.tallies.add("kept", "", -1)
-        _prune_ledger(store)
+        prune(store, id, share)
         return 0
+
+    def _prune_over(self, what: str, share: Slice) -> float:
+        store, rest = self._store, _SPARED_SECONDS
+        for id, ended in filter(None, (store.charges.oldest(what, uid) for uid in self._room.over_half(what))):
+            rest = min(rest, max(ended + _SPARED_SECONDS - time.time(), 0))
+            if rest > 0:
+                continue
+            if what == charges.LOGS:
+                logs.delete(folder_of(store.state_dir, id))
+                store.charges.drop_log(id)
+            else:
+                prune(store, id, share)
+            break
+        return rest
+
+    def _prune_ledger(self) -> float:
+        has_pruned = self._store.ledger.prune(time.time() - LEDGER_SECONDS, self._config.usage_records, 8 * _BATCH)
+        return 0 if has_pruned else _SPARED_SECONDS
+
+
+def prune(store: Store, id: str, share: Slice) -> bool:
+    """For a finished job that is no member of another. Returns whether it is gone yet."""
+    is_gone = _delete(store, id, share)
+    if is_gone:
+        store.tallies.add("kept", "", -1)
+    return is_gone
 
 
 def prune_instances(store: Store, service: str, slots: int | None) -> None:
     """A service keeps its last few, so that a crash loop pushes out nobody's jobs. With None, the service is gone."""
     for id in store.jobs.old_instances(service, kept=_INSTANCES_KEPT + 2 * (slots or 0), limit=_BATCH):
-        _delete(store, id, _BATCH)
-        _prune_ledger(store)
+        _delete(store, id, Slice())
     if slots is None:
         store.tallies.add("kept", "", store.jobs.disown_instances(service))
 
 
-def _prune_ledger(store: Store) -> None:
-    store.ledger.prune(time.time() - LEDGER_SECONDS, 2 * _BATCH)
-
-
-def _delete(store: Store, id: str, budget: int) -> int:
-    """Its tasks and steps go first. Returns what is left of `budget`, or 0 if the job is not gone yet."""
-    for member in store.jobs.all_member_ids(id, budget + 1):
-        budget = _delete(store, member, budget)
-        if budget <= 1:
-            return 0
+def _delete(store: Store, id: str, share: Slice) -> bool:
+    """Its tasks and steps go first. Returns whether it is gone yet."""
+    while members := store.jobs.all_member_ids(id, _BATCH):
+        for member in members:
+            if not _delete(store, member, share) or share.is_over():
+                return False
     record = store.jobs.get(id)
     assert record
     if record.job.service:
         _delete_log_of_service(store, record.job.service, record.job)
     else:
         logs.delete(folder_of(store.state_dir, id))
+    store.bulk.keep_for_events(record.job)
     store.jobs.delete(id)
     store.keys.forget(id)
     store.bookings.forget(record)
-    return max(budget - 1, 1)
+    return True
 
 
 def _delete_log_of_service(store: Store, service: str, instance: Job) -> None:

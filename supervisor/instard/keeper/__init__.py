@@ -16,9 +16,11 @@ of the link, the journal and the snapshot, so some of those differ from the code
 From the daemon:
 
     attach   `epoch`: drop older links, and answer with `state`. With `holds_cgroups`, stay until every
-             exit is recorded: systemd would remove the empty scope, and with it the jobs' OOM counts
+             exit is recorded: systemd would remove the empty scope, and with it the jobs' OOM counts.
+             `caps` has the bytes to leave free, and those for the logs of each user and of all
     launch   start child `id`, unless it is known already; answered by `task`. In probation the keeper
-             may be older than the daemon, which must hold back a launch whose fields it would ignore
+             may be older than the daemon, which must hold back a launch whose fields it would ignore. The
+             answer may wait for `patience` seconds, so that a short child takes one report and not two
     adopt    watch a process that the journal has lost; answered by `task`
     report   answer with `task`
     watch    answer with `output` once the log `id` has grown beyond `end`
@@ -36,9 +38,9 @@ From the keeper:
 
     state    who it is, the ids that are `running`, a report on each child that has `ended`, when each
              became `ready`, and its `sockets`
-    no_room  the disk is full, so the launch of `id` was dropped
+    no_room  the launch of `id` was dropped, and `why`: the keeper cannot write its files
     ready    child `id` has sent READY=1
-    task     a report, sent whenever a child starts or ends, with the `end` of its own log
+    task     a report, sent whenever a child starts or ends, with the `end` of its own log and the bytes `kept`
     output   see `watch`; with `gap`, the log has lost output up to that offset, and cannot show it yet
     input    the `offset` that stdin has reached, and whether it is `closed`
 """

@@ -3,24 +3,19 @@
 Everything that a user can make slow or hostile happens here, with that user's rights and off the
 keeper's loop: looking the user up, entering the directory, opening the output, finding the program.
 
-Each page that Python touches here is copied, which is most of a launch's cost. So this uses `_signal`,
-without the enums that `signal` wraps around it.
+Each page that Python touches here is copied, which is most of a launch's cost, and so is each page that an import has
+left in the zygote. So this imports little, and the keeper works out beforehand what it can.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import contextlib
 import errno
 import fcntl
-import itertools
-import json
+import marshal
 import os
 import pwd
-import termios
-
-from instard import linux
-from instard.keeper import rlimits
+import resource
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +23,7 @@ if TYPE_CHECKING:
 
 CANNOT_RUN, NOT_FOUND = 126, 127
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_EVERY_CPU = range(max(os.cpu_count() or 1, os.sysconf("SC_NPROCESSORS_CONF")))
+_LAUNCH_BYTES = 1 << 14  # Most launches take one read.
 
 
 class _Failure(Exception):
@@ -36,89 +31,103 @@ class _Failure(Exception):
         self.message, self.code = message, code
 
 
-def become(launch: dict[str, Any], cgroups: list[int], stdio: list[int], gate: int, reset: set[int]) -> NoReturn:
-    """Exec the job, or write why not to `gate`. All signals are blocked on entry.
+def prepare() -> None:
+    """In the zygote, for every child."""
+    try:  # Only root may lower the score.
+        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"0")
+    except OSError:
+        pass
+    try:  # The kernel narrows this to each child's cpuset.
+        os.sched_setaffinity(0, range(max(os.cpu_count() or 1, os.sysconf("SC_NPROCESSORS_CONF"))))
+    except OSError:
+        pass
+
+
+def become(gate: int, launch_file: int, cgroups: list[int], stdio: list[int]) -> NoReturn:
+    """Exec the job, or write why not to `gate`. All our descriptors from 3 on close on exec.
 
     `stdio` becomes its descriptors from 0 on; any beyond the third are LISTEN_FDS.
     """
-    step = "set up its process"
+    step, detail = "set up", "its process"
     try:
         os.setsid()
+        data = os.pread(launch_file, _LAUNCH_BYTES, 0)
+        if len(data) == _LAUNCH_BYTES:
+            data = os.pread(launch_file, os.fstat(launch_file).st_size, 0)
+        program, user, (nice, nice_is_chosen, rlimits), place, take_terminal = marshal.loads(data)
+        argv, env, names_itself = program
+        uid, gid, groups, account = user
+        umask, cwd, follows_pwd, outputs = place
         passed = len(stdio)
-        listen_env = {}
         if passed > 3:
             # Our descriptors move above the numbers that `stdio` will take, or dup2 could overwrite one of them.
             gate, *moved = (fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, passed) for fd in (gate, *stdio, *cgroups))
             stdio, cgroups = moved[:passed], moved[passed:]
-            listen_env = {"LISTEN_FDS": str(passed - 3), "LISTEN_PID": str(os.getpid())}
+            env.update(LISTEN_FDS=str(passed - 3), LISTEN_PID=str(os.getpid()))
         for target, fd in enumerate(stdio):
             os.dup2(fd, target)
-        if launch.get("terminal"):
-            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        # We close the keeper's sockets before we enter the cgroup, since a frozen one would keep them open.
-        kept = sorted([passed - 1, gate, *cgroups])
-        for low, high in itertools.pairwise(kept):
-            os.closerange(low + 1, high)
-        linux.close_from(kept[-1] + 1)
-        _shed_inheritance(reset)
+        if take_terminal:
+            fcntl.ioctl(0, take_terminal, 0)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
         if not os.read(gate, 1):
             os._exit(CANNOT_RUN)  # The keeper died before it had recorded us.
-        step = "enter its cgroup"
+        step, detail = "enter", "its cgroup"
         for fd in cgroups:
             os.write(fd, b"0")
-        step = "set up its process"
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, _EVERY_CPU)  # The kernel narrows this to the cpuset.
-        step = f"set niceness {launch['nice']}"
-        _set_nice(launch["nice"], is_chosen=not launch.get("nice_is_inherited"))
-        limits = rlimits.make_room(launch)
-        step = f"become user {launch['uid']}"
-        account = launch.get("account") or look_up(launch["uid"])
-        _become_user(launch, account)
-        env = {"PATH": DEFAULT_PATH, **account, **launch["env"], **listen_env}
-        os.umask(launch["umask"])
-        cwd = launch["cwd"] or (env["HOME"] if os.path.isdir(env["HOME"]) else "/")
-        step = f"enter the directory {cwd}"
+        _set_nice(nice, is_chosen=nice_is_chosen)
+        limits = _make_room(rlimits)
+        step, detail = "become user", uid
+        if not account:
+            account = look_up(uid)
+            env = {**account, **env}
+        _become_user(uid, gid, groups, account)
+        os.umask(umask)
+        cwd = cwd or (env["HOME"] if os.path.isdir(env["HOME"]) else "/")
+        step, detail = "enter the directory", cwd
         os.chdir(cwd)
-        in_step = launch.get("in_step", ())
-        if "PWD" in in_step and not _is_here(env["PWD"]):
+        if follows_pwd and not _is_here(env["PWD"]):
             env["OLDPWD"], env["PWD"] = env["PWD"], cwd
-        for target, name in ((1, "output"), (2, "error")):
-            if path := launch[name]:
-                step = f"open {path} for its {name}"
-                _redirect(path, target, share=name == "error" and path in (launch["output"], "/dev/stdout"))
-        step = "set its resource limits"
-        rlimits.apply(limits)
-        step = "pass on its arguments"
-        _execute(launch["argv"], env, names_itself="_" in in_step)
-    except rlimits.CannotRaise as error:
-        failure = _Failure(str(error))
+        for target, path, name in outputs:
+            step, detail = "open", f"{path} for its {name}"
+            _redirect(path, target)
+        # This is last, since a small limit on files or memory would fail the other steps.
+        step, detail = "set", "its resource limits"
+        for number, pair in limits:
+            resource.setrlimit(number, pair)
+        step, detail = "pass on", "its arguments"
+        _execute(argv, env, names_itself=names_itself)
     except _Failure as error:
         failure = error
     except BaseException as error:
-        failure = _Failure(f"cannot {step}: {getattr(error, 'strerror', None) or error}")
+        failure = _Failure(f"cannot {step} {detail}: {getattr(error, 'strerror', None) or error}")
     try:
-        os.write(gate, json.dumps({"message": failure.message[:1000], "code": failure.code}).encode())
+        os.write(gate, bytes([failure.code]) + failure.message[:1000].encode(errors="surrogateescape"))
     finally:
         os._exit(failure.code)
-
-
-def _shed_inheritance(reset: set[int]) -> None:
-    _signal.set_wakeup_fd(-1)
-    for signum in reset:
-        _signal.signal(signum, _signal.SIG_DFL)
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-    with contextlib.suppress(OSError):  # Only root may lower the score.
-        fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
-        os.write(fd, b"0")
 
 
 def _set_nice(nice: int, *, is_chosen: bool) -> None:
     try:
         os.setpriority(os.PRIO_PROCESS, 0, nice)
-    except PermissionError:
+    except PermissionError as error:
         if nice and is_chosen:  # Otherwise nothing was asked for, and a niced daemon without root can do no better.
-            raise
+            raise _Failure(f"cannot set niceness {nice}: {error.strerror}") from None
+
+
+def _make_room(changes: list[tuple[Any, ...]]) -> list[tuple[int, tuple[int, int]]]:
+    """Raise the hard limits while we may be root. `rlimits.changes` makes the list. Returns what is to be set."""
+    limits = []
+    for number, name, pair, present, fallback in changes:
+        try:
+            if present:
+                resource.setrlimit(number, (present[0], pair[1]))
+            limits.append((number, pair))
+        except (ValueError, OSError):
+            if fallback is None:
+                raise _Failure(f"cannot raise its {name} limit above the keeper's own, {present[1]}") from None
+            limits.append((number, fallback))
+    return limits
 
 
 def look_up(uid: int) -> dict[str, str]:
@@ -134,14 +143,14 @@ def look_up(uid: int) -> dict[str, str]:
 
 def own_groups() -> dict[str, Any]:
     """The fields of a launch that give a child the groups of our own account, and spare it the look-up."""
-    with contextlib.suppress(KeyError):
+    try:
         user = pwd.getpwuid(os.geteuid())
-        return {"gid": user.pw_gid, "groups": os.getgrouplist(user.pw_name, user.pw_gid)}
-    return {}
+    except KeyError:
+        return {}
+    return {"gid": user.pw_gid, "groups": os.getgrouplist(user.pw_name, user.pw_gid)}
 
 
-def _become_user(launch: dict[str, Any], account: dict[str, str]) -> None:
-    uid, gid, groups = launch["uid"], launch.get("gid"), launch.get("groups")
+def _become_user(uid: int, gid: int | None, groups: list[int] | None, account: dict[str, str]) -> None:
     if os.geteuid() != 0 and uid == os.geteuid():
         return
     if gid is None and "USER" in account:
@@ -165,8 +174,9 @@ def _is_here(path: str) -> bool:
         return False
 
 
-def _redirect(path: str, target: int, *, share: bool) -> None:
-    if share:
+def _redirect(path: str | None, target: int) -> None:
+    """With no path, it goes where stdout does."""
+    if path is None:
         os.dup2(1, target)
         return
     # Appending keeps two names for one file from overwriting each other.
@@ -199,8 +209,11 @@ def _explain(path: str, error: OSError) -> str:
         return "it is not executable; use chmod +x"
     line = b""
     if error.errno in (errno.ENOENT, errno.ENOEXEC):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            line = file.readline(256)
+        try:
+            with open(path, "rb") as file:
+                line = file.readline(256)
+        except OSError:
+            pass
     if line.startswith(b"#!") and line.endswith(b"\r\n"):
         return "its #! line ends in CRLF; convert the file with dos2unix"
     if line.startswith(b"\xef\xbb\xbf#!"):

@@ -11,6 +11,7 @@ A child is a plain dictionary, the same in memory, in the journal, in a report a
     input                   "whole" once it has all that it wants, or "cut" if a keeper died before that
     log, log_start          a log that it shares, its service's or its job's, and where its own output starts in that
     index                   which of its service's instances it is
+    owner                   the uid of a user who is no admin, and so has a cap on all logs together
     cap, hold               the size of its log, and the offset that its attached reader has reached
     held_leftovers          processes that outlived it had to wait for its slow reader
     note                    text for the daemon, should it lose its store
@@ -21,20 +22,19 @@ A child is a plain dictionary, the same in memory, in the journal, in a report a
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import contextlib
 import errno
 import functools
 import json
 import os
-import signal
 import socket
 import termios
 import time
 from collections.abc import Callable
 
 from instard import linux
-from instard.keeper.child import CANNOT_RUN, become
+from instard.keeper.child import CANNOT_RUN
+from instard.keeper.forker import Forker
 from instard.keeper.inputs import Inputs
 from instard.keeper.journal import Journal
 from instard.keeper.loop import Loop
@@ -48,15 +48,18 @@ if TYPE_CHECKING:
 
     Child = dict[str, Any]
 
-_ALL_SIGNALS = signal.valid_signals()
 _REAP_POLL_SECONDS = 0.02
 _REAP_POLLS = 100
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EACCES, errno.EPERM, errno.ENOTDIR)
 _IUTF8 = 0o40000
 
 
 class Children:
-    def __init__(self, folder: str, logs: str, loop: Loop, send: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, folder: str, logs: str, loop: Loop, send: Callable[[dict[str, Any]], None], forker: Forker
+    ) -> None:
         self._loop = loop
+        self._forker = forker
         self._send = send
         self._journal = Journal(folder)
         self.outputs = Outputs(folder, logs, loop, send)
@@ -69,9 +72,7 @@ class Children:
         self._by_pid: dict[int, Child] = {}  # Those that we forked and have yet to reap.
         self._orphans: dict[str, int | None] = {}  # Children of a keeper that was killed, and their pidfds.
         self._gates: dict[str, int] = {}  # Our end of a socket pair with each child that has yet to exec.
-        self._changed_signals: set[int] = {
-            int(signum) for signum in _ALL_SIGNALS if signal.getsignal(signum) not in (signal.SIG_DFL, None)
-        }
+        self._watched_gates: set[str] = set()
 
     def any_running(self) -> bool:
         return bool(self._by_pid or self._orphans)
@@ -94,7 +95,7 @@ class Children:
     def _report(self, child: Child) -> dict[str, Any]:
         id = child["id"]
         started = id not in self._gates and "failure" not in child
-        return {**child, "started": started, "drained": not self.outputs.fds(id), "end": self.outputs.end_of(child)}
+        return {**child, "started": started, "drained": not self.outputs.fds(id), **self.outputs.extent_of(child)}
 
     def launch(self, launch: dict[str, Any], cgroups: list[int]) -> None:
         id = launch["id"]
@@ -103,34 +104,38 @@ class Children:
             return
         child: Child = {"id": id, "boot": self._boot, "pid": None, "at": time.time(), "mono": time.monotonic()}
         self._children[id] = child
-        child |= {key: launch[key] for key in ("log", "index", "cap", "hold", "note") if launch.get(key) is not None}
+        child |= {
+            key: launch[key] for key in ("log", "index", "cap", "hold", "note", "owner") if launch.get(key) is not None
+        }
         if "log" in child:
             child["log_start"] = self.outputs.writer(child["log"]).end
         try:
             with contextlib.ExitStack() as childs_fds:
                 stdio = self._open_stdio(child, launch, childs_fds) + self.sockets.open_for(child, launch, childs_fds)
-                ours, theirs = map(childs_fds.enter_context, socket.socketpair())
-                self._fork(child, launch, cgroups, stdio, theirs.fileno())
+                pid, ours = self._forker.fork(launch, cgroups, stdio)
+                childs_fds.enter_context(ours)
+                self._by_pid[pid] = child
+                child |= {"pid": pid, "ticks": linux.start_ticks(pid)}
                 self._journal.append(child)
                 with contextlib.suppress(ConnectionError):  # The child has failed already, and the gate says why.
                     ours.send(b"1", socket.MSG_NOSIGNAL)
                 ours.setblocking(False)
-                self._await_exec(id, ours.detach())
+                self._await_exec(id, ours.detach(), launch.get("patience", 0))
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                self._abandon(child)
+            if error.errno in _DISK_ERRORS:
+                self._abandon(child, "the disk is full" if error.errno == errno.ENOSPC else os.strerror(error.errno))
                 return
             child["failure"] = {"message": f"cannot start it: {error.strerror}", "code": CANNOT_RUN}
             if child["pid"] is None:  # Otherwise the child sees its gate close, and exits.
                 self._end(child, {"status": None})
 
-    def _abandon(self, child: Child) -> None:
+    def _abandon(self, child: Child, why: str) -> None:
         """The child has not run, as its gate never opened, so the daemon can send it again once there is room."""
         self._by_pid.pop(child["pid"], None)
         self.inputs.close(child["id"])
         self.sockets.close(child)
         self.outputs.forget(self._children.pop(child["id"]), delete=False)
-        self._send({"op": "no_room", "id": child["id"]})
+        self._send({"op": "no_room", "id": child["id"], "why": why})
 
     def _open_stdio(self, child: Child, launch: dict[str, Any], childs_fds: contextlib.ExitStack) -> list[int]:
         id = child["id"]
@@ -169,21 +174,17 @@ class Children:
         if child := self._children.get(message["id"]):
             self.inputs.feed(child, message)
 
-    def _fork(self, child: Child, launch: dict[str, Any], cgroups: list[int], stdio: list[int], gate: int) -> None:
-        # Signals are blocked so that one meant for the child cannot run our handlers in it.
-        _signal.pthread_sigmask(_signal.SIG_BLOCK, self._changed_signals)
-        try:
-            if (pid := os.fork()) == 0:
-                become(launch, cgroups, stdio, gate, self._changed_signals)
-        finally:
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-        child["pid"] = pid
-        self._by_pid[pid] = child
-        child["ticks"] = linux.start_ticks(pid)
-
-    def _await_exec(self, id: str, gate: int) -> None:
+    def _await_exec(self, id: str, gate: int, patience: float = 0) -> None:
         self._gates[id] = gate
-        self._loop.watch(gate, functools.partial(self._on_gate, id))
+        if patience:
+            self._loop.later(patience, functools.partial(self._watch_gate, id))
+        else:
+            self._watch_gate(id)
+
+    def _watch_gate(self, id: str) -> None:
+        if id in self._gates and id not in self._watched_gates:
+            self._watched_gates.add(id)
+            self._loop.watch(self._gates[id], functools.partial(self._on_gate, id))
 
     def _on_gate(self, id: str) -> None:
         if self._read_gate(id) and "failure" not in self._children[id]:
@@ -198,13 +199,15 @@ class Children:
         except ConnectionError:
             said = b""
         if said:
-            self._children[id]["failure"] = json.loads(said)
+            self._children[id]["failure"] = _failure(said)
         self._close_gate(id)
         return True
 
     def _close_gate(self, id: str) -> None:
         gate = self._gates.pop(id)
-        self._loop.unwatch(gate)
+        if id in self._watched_gates:
+            self._watched_gates.remove(id)
+            self._loop.unwatch(gate)
         os.close(gate)
 
     def reap(self) -> None:
@@ -215,7 +218,9 @@ class Children:
                 return
             if not pid:
                 return
-            if child := self._by_pid.pop(pid, None):  # Any other pid is a descendant whose parent has died.
+            if pid == self._forker.pid:
+                self._forker.on_reaped()
+            elif child := self._by_pid.pop(pid, None):  # Any other pid is a descendant whose parent has died.
                 if child["id"] in self._gates and not self._read_gate(child["id"]):
                     self._close_gate(child["id"])
                 io = {"rss": usage.ru_maxrss * 1024, "read": usage.ru_inblock * 512, "written": usage.ru_oublock * 512}
@@ -232,8 +237,12 @@ class Children:
     def _record(self, entry: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):  # If the disk is full, we still have the entry in memory.
             self._journal.append(entry)
-            if self._journal.is_bloated(len(self._children)):
-                self._journal.rewrite(self._children.values())
+            if self._journal.is_bloated(len(self._children)) or self._journal.is_deleted():
+                self.rewrite_journal()
+
+    def rewrite_journal(self) -> None:
+        with contextlib.suppress(OSError):
+            self._journal.rewrite(self._children.values())
 
     def mark_halt(self) -> None:
         for child in list(self._children.values()):
@@ -349,5 +358,11 @@ class Children:
                 self._watch_orphan(child, entry["pidfd"], verify=False)
             elif "exit" not in child:
                 self._by_pid[child["pid"]] = child
-        with contextlib.suppress(OSError):
-            self._journal.rewrite(self._children.values())
+        self.rewrite_journal()
+
+
+def _failure(said: bytes) -> dict[str, Any]:
+    """A byte for the code, and the message. A child that an earlier release has forked writes JSON."""
+    if said.startswith(b"{"):
+        return dict(json.loads(said))
+    return {"code": said[0], "message": os.fsdecode(said[1:])}

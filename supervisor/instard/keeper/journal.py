@@ -39,6 +39,9 @@ class Journal:
         self._lines += 1
         _write(self._fd, _line(entry))
 
+    def is_deleted(self) -> bool:
+        return os.fstat(self._fd).st_nlink == 0
+
     def is_bloated(self, live: int) -> bool:
         return self._lines > _SLACK_LINES + 4 * live
 

@@ -12,12 +12,12 @@ import signal
 import socket
 import sys
 import time
-import traceback
 
 from instard import linux
 from instard.frames import Frames
 from instard.keeper import ABILITIES, PROTOCOL, SOCKET_NAME
 from instard.keeper.children import Children
+from instard.keeper.forker import Forker
 from instard.keeper.loop import Loop
 from instard.keeper.thaw import thaw
 from instard.stderr import SILENT_SIGNALS, reopen, say, say_ignored
@@ -55,8 +55,9 @@ def main(version: str, code: str, instance: str) -> int:
     else:
         if os.fork():
             return 0
+        os.chdir("/")
         snapshot = claim(folder)
-        if snapshot is None:  # Another keeper has the lock.
+        if snapshot is None:
             return 0
     keeper = Keeper(state_dir, snapshot, {"version": version, "code": code}, instance)
     os.dup2(2, 1)  # The daemon that started us waits for the end of our stdout.
@@ -65,17 +66,19 @@ def main(version: str, code: str, instance: str) -> int:
     return 0
 
 
-def claim(folder: str) -> dict[str, Any] | None:
-    os.chdir(folder)  # A socket's address must be short, so we bind to a relative path.
-    lock = os.open("lock", os.O_RDWR | os.O_CREAT, 0o600)
-    if linux.try_lock(lock) is not None:
-        return None
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(SOCKET_NAME)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(SOCKET_NAME)
-    listener.listen()
-    os.chdir("/")
+def claim(folder: str, lock: int | None = None) -> dict[str, Any] | None:
+    """None if another keeper has the lock."""
+    with contextlib.chdir(folder):  # A socket's address must be short, so we bind to a relative path.
+        if lock is None:
+            lock = os.open("lock", os.O_RDWR | os.O_CREAT, 0o600)
+            if linux.try_lock(lock) is not None:
+                os.close(lock)
+                return None
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(SOCKET_NAME)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(SOCKET_NAME)
+        listener.listen()
     return {"lock": lock, "listener": listener.detach(), "epoch": 0}
 
 
@@ -83,7 +86,6 @@ class Keeper:
     def __init__(self, state_dir: str, snapshot: dict[str, Any], identity: dict[str, str], instance: str = "") -> None:
         linux.set_process_name("instar-keeper")
         linux.become_subreaper()
-        linux.reset_libc_signals()
         self._hello = {
             **identity,
             "protocol": PROTOCOL,
@@ -93,10 +95,7 @@ class Keeper:
         }
         self._state_dir = state_dir
         self._instance = instance
-        self._lock: int = snapshot["lock"]
         self._epoch: int = snapshot["epoch"]
-        self._listener = socket.socket(fileno=snapshot["listener"])
-        self._listener.setblocking(False)
         self._link: Frames | None = None
         self._link_is_full = False
         self._alone_since = time.monotonic()
@@ -104,7 +103,7 @@ class Keeper:
         self._terminated = False
         self._keeps_cgroups = False
         self._loop = Loop()
-        self._loop.watch(self._listener.fileno(), self._accept)
+        self._listen(snapshot)
         self._loop.later(_IDLE_SECONDS, lambda: None)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._loop.watch(self._signals, self._on_signals)
@@ -112,7 +111,8 @@ class Keeper:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         folder = os.path.join(state_dir, "keeper")
         logs = os.path.join(state_dir, "logs")
-        self._children = Children(folder, logs, self._loop, self._send)
+        self._forker = Forker(sys.argv[0], self._loop)
+        self._children = Children(folder, logs, self._loop, self._send, self._forker)
         self._children.sockets.listening = snapshot.get("sockets", {})
         if "tasks" in snapshot:
             self._children.resume(snapshot["tasks"])
@@ -121,18 +121,19 @@ class Keeper:
 
     def run(self) -> None:
         gc.collect()
-        linux.release_free_memory()  # Compiling left free memory, whose page tables each fork would copy.
-        gc.freeze()  # Otherwise a collection in a child would copy every page.
+        linux.release_free_memory()
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._children.reap()
         while self._is_needed():
             try:
                 self.turn()
-            except Exception:
+            except Exception as error:
                 # Dying would cost every exit status. The daemon sorts things out when it attaches again.
-                say("keeper", "error", traceback.format_exc())
+                say("keeper", "error", f"{error!r}; going on")
+                sys.__excepthook__(type(error), error, error.__traceback__)  # `traceback` would cost 0.4 MiB.
                 self._drop(self._link)
                 time.sleep(0.1)
+        self._forker.stop()
         if self._terminated:
             # A main process that died of the shutdown's SIGTERM may have left others frozen.
             thaw(self._instance, every_job=True)
@@ -161,10 +162,38 @@ class Keeper:
                 if signum == signal.SIGTERM:
                     self._on_sigterm()
                 elif signum in _REOPEN:
+                    self._mend_files()
                     self.reopen_log()
                 else:
                     say_ignored("keeper", signum)
         self._children.reap()
+
+    def _mend_files(self) -> None:
+        """A cleaner may have deleted them. The daemon that cannot reach us asks for this."""
+        folder = os.path.join(self._state_dir, "keeper")
+        try:
+            has_lock = linux.is_file_at(self._lock, os.path.join(folder, "lock"))
+            if has_lock and os.path.exists(os.path.join(folder, SOCKET_NAME)):
+                return
+            os.makedirs(self._state_dir, 0o700, exist_ok=True)
+            os.makedirs(folder, 0o700, exist_ok=True)
+            claimed = claim(folder, self._lock if has_lock else None)
+        except OSError as error:
+            say("keeper", "error", f"cannot make its files in {folder} anew: {error.strerror}")
+            return
+        if claimed:
+            if not has_lock:
+                os.close(self._lock)
+            self._loop.unwatch(self._listener.fileno())
+            self._listener.close()
+            self._listen(claimed)
+            self._children.rewrite_journal()
+
+    def _listen(self, claimed: dict[str, Any]) -> None:
+        self._lock: int = claimed["lock"]
+        self._listener: socket.socket = socket.socket(fileno=claimed["listener"])
+        self._listener.setblocking(False)
+        self._loop.watch(self._listener.fileno(), self._accept)
 
     def _on_sigterm(self) -> None:
         """When the host shuts down, the jobs get SIGTERM too. Stay, and record how they end."""
@@ -199,6 +228,7 @@ class Keeper:
             message = json.loads(frame)
             if message["op"] == "attach" and message["epoch"] >= self._epoch:
                 self._keeps_cgroups = message.get("holds_cgroups", False)
+                self._children.outputs.room.caps = message.get("caps", {})
                 self._attach(link, message["epoch"])
             elif link is not self._link:
                 self._drop(link)
@@ -217,6 +247,7 @@ class Keeper:
         self._link_is_full = False
         self._epoch = epoch
         self._released = False
+        self._forker.follow_keeper()
         sockets = self._children.sockets.listening
         state = {"op": "state", **self._hello, **self._children.state(), "sockets": list(sockets), "fds": len(sockets)}
         link.queue(json.dumps(state).encode(), [os.dup(fd) for fd in sockets.values()])
@@ -281,6 +312,7 @@ class Keeper:
 
     def _upgrade(self, python: str, archive: int) -> None:
         """exec keeps our children. The link closes, and the daemon attaches to the new code."""
+        self._forker.stop()
         snapshot = self.snapshot()
         fds = snapshot["fds"]
         with open(linux.memory_file("instar-keeper-snapshot"), "w+") as file:

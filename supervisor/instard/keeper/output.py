@@ -16,6 +16,7 @@ from collections.abc import Callable
 from instard import linux
 from instard.keeper import logs
 from instard.keeper.loop import Loop
+from instard.keeper.room import Room
 from instard.stderr import say
 
 TYPE_CHECKING = False
@@ -42,6 +43,7 @@ class Outputs:
         self._paused: set[int] = set()
         self._spliced: set[int] = set()
         self._failing = False
+        self.room = Room(logs_folder)
         os.makedirs(self.fifos, exist_ok=True)
 
     def create(self, child: Child, stream: str, uid: int) -> int:
@@ -51,6 +53,9 @@ class Outputs:
             os.mkfifo(path, 0o600)
         except FileExistsError:
             os.unlink(path)
+            os.mkfifo(path, 0o600)
+        except FileNotFoundError:  # A cleaner has taken the empty folder.
+            os.makedirs(self.fifos, 0o700)
             os.mkfifo(path, 0o600)
         if uid != os.geteuid():
             os.chown(path, uid, -1)  # Otherwise the child could not open /dev/stdout.
@@ -72,10 +77,10 @@ class Outputs:
         if "gap" in child:
             self.writer(log_of(child)).skip_to(child["gap"])
 
-    def end_of(self, child: Child) -> int:
-        """0 for an instance, which has no log of its own."""
+    def extent_of(self, child: Child) -> dict[str, int]:
+        """Nothing for an instance, which has no log of its own."""
         writer = None if _is_instance(child) else self._writers.get(log_of(child))
-        return writer.end if writer else 0
+        return {"end": writer.end, "kept": writer.end - writer.oldest} if writer else {"end": 0}
 
     def adopt(self, child: Child, stream: str, fd: int) -> None:
         if stat.S_ISFIFO(os.fstat(fd).st_mode):
@@ -128,6 +133,7 @@ class Outputs:
             except OSError:
                 if _is_instance(child):  # The service's other instances go on from its end.
                     self._writers[child["log"]] = writer
+        self.room.note(log_of(child), None, 0)
         self._watched.discard(child["id"])
         if delete:
             logs.delete(f"{self._logs}/{child['id']}")
@@ -145,7 +151,7 @@ class Outputs:
 
     def _on_readable(self, child: Child, stream: str) -> None:
         reader_offset = child.get("hold")
-        if reader_offset is None or self.writer(log_of(child)).end - reader_offset < child["cap"] // 2:
+        if reader_offset is None or self.writer(log_of(child)).end - reader_offset < self._cap(child) // 2:
             self._pump(child, stream)
             return
 
@@ -165,15 +171,20 @@ class Outputs:
         name = log_of(child)
         if not (taken := self._splice(child, stream) or self._copy(child, stream)):
             return 0
+        writer = self.writer(name)
+        self.room.note(name, child.get("owner"), writer.end - writer.oldest)
         if name in self._watched:
             self._watched.remove(name)
             self._send({"op": "output", "id": name})
         return taken
 
+    def _cap(self, child: Child) -> int:
+        return self.room.cap_for(log_of(child), child, child.get("cap", _DEFAULT_CAP))
+
     def _splice(self, child: Child, stream: str) -> int:
         """The bytes never pass through our memory, where kill -9 would lose them. Returns 0 if `_copy` must try."""
         fd = self._open[child["id"]][stream]
-        cap = child.get("cap", _DEFAULT_CAP)
+        cap = self._cap(child)
         if fd not in self._spliced or not (size := min(linux.unread_bytes(fd), logs.entry_bytes(cap))):
             return 0
         taken = 0
@@ -184,6 +195,7 @@ class Outputs:
             return taken
 
         try:
+            self.room.require_free_space(child)
             self.writer(log_of(child)).transfer(size, put, cap, _source(child, stream), child.get("hold"))
             self._failing = False
         except OSError as error:
@@ -194,7 +206,7 @@ class Outputs:
         return taken
 
     def _copy(self, child: Child, stream: str) -> int:
-        cap = child.get("cap", _DEFAULT_CAP)
+        cap = self._cap(child)
         try:
             data = os.read(self._open[child["id"]][stream], logs.entry_bytes(cap))
         except BlockingIOError:
@@ -205,6 +217,7 @@ class Outputs:
             self._close_stream(child["id"], stream)
             return 0
         try:
+            self.room.require_free_space(child)
             self.writer(log_of(child)).append(data, cap, *_source(child, stream), child.get("hold"))
             self._failing = False
         except OSError as error:

@@ -55,45 +55,34 @@ DEFAULTS: Rlimits = {
 }
 
 
-class CannotRaise(Exception):
-    pass
-
-
 def own(name: str) -> tuple[int, int]:
     soft, hard = resource.getrlimit(NAMES.index(name))
     return soft & UNLIMITED, hard & UNLIMITED
 
 
-def _set(name: str, soft: int, hard: int) -> None:
-    resource.setrlimit(NAMES.index(name), (-1 if soft >= 2**63 else soft, -1 if hard >= 2**63 else hard))
+def changes(launch: dict[str, Any], present: Rlimits) -> list[tuple[Any, ...]]:
+    """For each limit to set: its number, its name and the pair.
 
-
-def make_room(launch: dict[str, Any]) -> Rlimits:
-    """Raise the hard limits while we may be root. Returns what `apply` is to set."""
+    If the hard limit must rise: also the present pair, and the pair to fall back on, which is None if there is none.
+    """
     inherited = launch.get("rlimits") or {}
     chosen = launch.get("chosen_rlimits") or {}
-    changes = {}
-    for name, default in DEFAULTS.items():
-        soft, hard = inherited.get(name, default)
+    found: list[tuple[Any, ...]] = []
+    for number, name in enumerate(NAMES):
+        soft, hard = inherited.get(name) or DEFAULTS[name]
         needed = 0
         if name in chosen:
             soft, chosen_hard = chosen[name]
             hard = max(hard, soft) if chosen_hard is None else chosen_hard
             needed = soft if chosen_hard is None else hard
-        own_soft, own_hard = own(name)
+        own_soft, own_hard = present[name]
         if hard > own_hard:
-            try:
-                _set(name, own_soft, hard)
-            except (ValueError, OSError):
-                if needed > own_hard:
-                    raise CannotRaise(f"cannot raise its {name} limit above the keeper's own, {own_hard}") from None
-                soft, hard = min(soft, own_hard), own_hard
-        if (soft, hard) != (own_soft, own_hard):
-            changes[name] = soft, hard
-    return changes
+            fallback = None if needed > own_hard else _pair(min(soft, own_hard), own_hard)
+            found.append((number, name, _pair(soft, hard), _pair(own_soft, own_hard), fallback))
+        elif (soft, hard) != (own_soft, own_hard):
+            found.append((number, name, _pair(soft, hard), None, None))
+    return found
 
 
-def apply(changes: Rlimits) -> None:
-    """The last step before exec, since a small limit on files or memory would fail the steps before it."""
-    for name, (soft, hard) in changes.items():
-        _set(name, soft, hard)
+def _pair(soft: int, hard: int) -> tuple[int, int]:
+    return -1 if soft >= 2**63 else soft, -1 if hard >= 2**63 else hard

@@ -147,7 +147,8 @@ def cancel(transition: Transition, event: events.AskStop) -> None:
     if unstarted := array.job.array.counts.get("queued", 0):
         _recount(array, "queued", "cancelled", unstarted)
         transition.do(CancelUnstarted(unstarted))
-    transition.do(TellMembers(events.AskStop(event.final_state, event.reason, event.grace)))
+    if event.tasks_too:
+        transition.do(TellMembers(events.AskStop(event.final_state, event.reason, event.grace)))
 
 
 def resume(transition: Transition, event: events.Resume) -> None:

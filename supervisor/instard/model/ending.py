@@ -21,6 +21,7 @@ def note_output(transition: Transition, event: events.Report) -> None:
     record.run.input_was_cut |= event.input == "cut"
     record.job.dropped_output_bytes = event.dropped
     record.log_end = max(record.log_end, event.end)
+    record.log_size = event.kept or record.log_size
 
 
 def missing(transition: Transition, event: events.Missing) -> None:

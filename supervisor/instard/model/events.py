@@ -48,6 +48,7 @@ class AskStop(Event, frozen=True):
     signal: int = int(signals.SIGTERM)
     children_too: bool = True
     hangs_up: bool = False
+    tasks_too: bool = True  # Otherwise the sender tells an array's started tasks itself.
 
 
 class Requeue(Event, frozen=True):
@@ -94,6 +95,7 @@ class Report(Event, frozen=True):
     input: str | None = None
     dropped: int | None = None
     end: int = 0
+    kept: int = 0
     log: str | None = None
     index: int | None = None
     log_start: int | None = None

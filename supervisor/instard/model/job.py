@@ -37,6 +37,8 @@ class Spec(Struct, omit_defaults=True):
     groups: list[int] = []
     # Inherited variables that a shell would bring up to date.
     shell_managed: list[str] = field(default_factory=list, name="in_step")
+    shared_env: str | None = None  # In the store, this digest stands for a large `env`.
+    by_user: bool = False  # No admin submitted it, so its log counts towards a cap.
 
 
 class Stop(Struct, omit_defaults=True):
@@ -136,6 +138,7 @@ class Record(Struct, omit_defaults=True):
     runs_again: bool = False  # The stop ends this run, and not the job.
     bars_downgrade: bool = False  # A release with a lower `READER` would run it wrongly.
     log_end: int = 0  # The offset that its own log had reached at the last report.
+    log_size: int = 0  # How much of that was kept.
     hooks_run: int = 0
     steps: int = 0
 

@@ -1,4 +1,4 @@
-"""The states that users see. `move` is the one place where a job's state is assigned."""
+"""The states that users see. Only this module assigns a job's state."""
 
 from instar.messages import FINAL_STATES, Job
 from instard.model.table import IllegalTransition
@@ -25,5 +25,11 @@ def move(job: Job, state: str, reason: str | None) -> None:
     moves = ARRAY_MOVES if job.array else JOB_MOVES
     if state != job.state and state not in moves.get(job.state, ()):
         raise IllegalTransition(f"job {job.id} cannot go from {job.state} to {state}")
+    job.state = state
+    job.reason = reason
+
+
+def declare(job: Job, state: str, reason: str | None) -> None:
+    """For a record that stands in for a bad one, and has no past to move from."""
     job.state = state
     job.reason = reason

@@ -10,6 +10,7 @@ from instard.model.job import Record, Stop
 from instard.model.transition import Transition
 
 STUCK_SECONDS = 10.0
+_ASK_AGAIN_SECONDS = 0.5
 
 
 def patience(waited: float) -> float:
@@ -73,6 +74,11 @@ def keep_time(transition: Transition) -> None:
     record, now = transition.record, transition.now.mono
     job, deadline = record.job, record.deadline
     if deadline is None:
+        return
+    # The keeper may be held up, so that the job's time has not begun, or ended within the limit.
+    if now >= deadline and (job.pid is None or transition.surroundings.has_exited):
+        transition.do(AskReport(child_of(record)))
+        transition.wake_by(now + _ASK_AGAIN_SECONDS)
         return
     if now >= deadline:
         reason = f"reached its time limit of {format_duration(job.time_seconds or 0)}"

@@ -22,6 +22,7 @@ class Surroundings(Struct, frozen=True):
     steps: Sequence[Record] = ()  # Its unfinished ones.
     waits: Mapping[str, str | None] = {}  # The final state of each job that it waits for, once there is one.
     keeper_abilities: Collection[str] | None = None  # None while no keeper is known.
+    has_exited: bool = False  # Its main process is dead, and the keeper has yet to say so. Asked only at a time limit.
 
 
 class Transition:

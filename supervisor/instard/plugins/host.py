@@ -163,9 +163,14 @@ class PluginHost:
             if rows[0][0] != cursor + 1:
                 log.error("plugin %s fell behind, and misses %d events", offer.name, rows[0][0] - cursor - 1)
             try:
-                for number, _, body in rows:
+                for number, body in rows:
                     await trio.lowlevel.checkpoint_if_cancelled()
-                    await self._notify(offer, msgspec.json.decode(body, type=Event))
+                    try:
+                        event = msgspec.json.decode(body or b"", type=Event)
+                    except (msgspec.DecodeError, UnicodeDecodeError):
+                        log.error("plugin %s misses event %d, which cannot be read", offer.name, number)
+                    else:
+                        await self._notify(offer, event)
                     cursor = number
             finally:
                 self._remember(offer, cursor)

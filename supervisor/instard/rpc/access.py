@@ -70,7 +70,7 @@ def unknown_names(access: Access) -> list[str]:
 class Gate:
     def __init__(self, access: Access, limits: Rpc, fd_limit: int) -> None:
         self._access = access
-        self._per_user = limits.max_connections_per_user
+        self.limits = limits
         self._total = max(min(limits.max_connections, fd_limit - _FDS_OF_OUR_OWN), 8)
         self._refreshing: set[int] = set()
         self._known: dict[int, tuple[float, Caller]] = {
@@ -86,6 +86,10 @@ class Gate:
             self._refreshing.add(uid)
             trio.lowlevel.start_thread_soon(lambda: self._refresh(uid), lambda _: self._refreshing.discard(uid))
         return caller
+
+    def is_admin(self, uid: int) -> bool:
+        """-1 is a caller that the kernel cannot name."""
+        return uid >= 0 and self.identify(uid).is_admin
 
     def _refresh(self, uid: int) -> Caller:
         caller = self._look_up(uid)
@@ -114,7 +118,7 @@ class Gate:
         """Raises if one more connection is one too many."""
         caller = self.identify(uid)
         self.require_user(caller)
-        if own >= self._per_user and not caller.is_admin:
+        if own >= self.limits.max_connections_per_user and not caller.is_admin:
             message = f"{caller.name} has {own} connections open, the most that rpc.max_connections_per_user allows"
             raise refusal("LimitExceeded", message)
         if everyones >= self._total - (0 if caller.is_admin else min(_KEPT_FOR_ADMINS, self._total // 4)):

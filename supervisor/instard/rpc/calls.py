@@ -1,15 +1,19 @@
 """What a method is given, and what it may return.
 
 A method is called again and again until it returns a reply, perhaps by another generation each time.
-It keeps what it must remember in `call.progress`, as JSON data.
+It keeps what it must remember in `call.progress`, as JSON data. One that only reads may instead return a generator,
+which yields wherever others can have a turn and returns the reply. Another generation starts that anew.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Generator, Hashable
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from instard.rpc.access import Caller
+
+T = TypeVar("T")
+Steps = Generator[None, None, T]
 
 
 class Call(Struct):
@@ -30,6 +34,7 @@ class More(Struct):
     """Send these replies of a stream, which may be none, and call me again."""
 
     replies: list[Any]
+    outlives_peer: bool = False
 
 
 Handler = Callable[[Call, Any], object]
@@ -42,6 +47,7 @@ class Method(Struct):
     # Its steps then share the commit of the loop's turn, and are undone and taken again if that fails. So they may
     # change nothing but the store and `call.progress`. Any other method sees only what is committed.
     writes: bool = False
+    only_reads: bool = False  # It is not begun for a caller that has hung up.
 
 
 class Interface(Struct):

@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+from types import GeneratorType
 from typing import Any
 
 import msgspec
@@ -15,9 +16,10 @@ from instar.messages import Nothing, Request
 from instard.errors import refusal
 from instard.metrics.registry import Registry
 from instard.rpc.access import Gate
-from instard.rpc.calls import Call, Interface, Method, More, Wait
+from instard.rpc.calls import Call, Interface, Method, More, Steps, Wait
 from instard.rpc.connection import Connection
 from instard.store import Store, StoreError
+from instard.worker import Slice
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ MAX_REQUEST_BYTES = 2 << 20
 SERVICE = "org.varlink.service"
 GRANTED = "granted"  # In a call's progress: it has had its effect, so the caller is owed the outcome.
 ANSWER = "answer"  # In a call's progress: its finished reply, which any generation can send.
+_STEP_SECONDS = 0.002
 _NUL = re.compile(rb"(\\\\)|\\u0000([89a-f][0-9a-f])?")  # An escaped backslash may stand before a plain u0000.
 
 _SERVICE_DESCRIPTION = """\
@@ -86,10 +89,9 @@ class Varlink:
         self._interfaces: dict[str, Interface] = {}
         self._methods: dict[str, Method] = {}
         self._calls = registry.counter("instar_rpc_calls_total", "Finished calls.", ["method", "result"])
-        self._refused = registry.counter("instar_rpc_connections_refused_total", "Connections turned away.")
         methods = {
-            "GetInfo": Method(Nothing, self._get_info),
-            "GetInterfaceDescription": Method(_DescriptionRequest, self._get_description),
+            "GetInfo": Method(Nothing, self._get_info, only_reads=True),
+            "GetInterfaceDescription": Method(_DescriptionRequest, self._get_description, only_reads=True),
         }
         self.add(Interface(SERVICE, _SERVICE_DESCRIPTION, methods))
 
@@ -97,30 +99,22 @@ class Varlink:
         self._interfaces[interface.name] = interface
         self._methods |= {f"{interface.name}.{name}": method for name, method in interface.methods.items()}
 
-    def turn_away(self, uid: int, own: int, everyones: int) -> bytes | None:
-        try:
-            self._gate.admit(uid, own, everyones)
-        except CallError as error:
-            self._refused.inc()
-            return encode_error(error) + b"\0"
-        return None
-
     def advance(self, connection: Connection) -> bool:
         envelope = self._open_call(connection)
         if envelope is None:
             return False
-        if self._writes(connection, envelope):
-            connection.wake()  # The next turn takes this step, inside its transaction.
+        method = self._methods.get(envelope.method)
+        if method and method.writes and ANSWER not in connection.state.progress:
+            connection.wants_to_write = True
             return False
+        if connection.gone and (method is None or method.only_reads):
+            _close_call(connection)
+            return True
         try:
             outcome = self._step(connection, envelope)
         except Exception as error:
             outcome = self._refusal(envelope, error)
         return self._deliver(connection, envelope, outcome)
-
-    def wants_to_write(self, connection: Connection) -> bool:
-        envelope = self._open_call(connection) if connection.state.protocol == "varlink" else None
-        return envelope is not None and self._writes(connection, envelope)
 
     def write(self, connection: Connection) -> None:
         """Take a step inside the turn's transaction. A refusal leaves nothing, and the reply follows the commit."""
@@ -168,19 +162,19 @@ class Varlink:
         connection.parsed = envelope
         return envelope
 
-    def _writes(self, connection: Connection, envelope: _Envelope) -> bool:
-        method = self._methods.get(envelope.method)
-        return method is not None and method.writes and ANSWER not in connection.state.progress
-
     def _step(self, connection: Connection, envelope: _Envelope) -> _Answer | Wait | More:
         if ANSWER in connection.state.progress:
             frame, method, result = connection.state.progress[ANSWER]
             return _Answer(frame.encode(), method, result)
-        outcome = self._invoke(self._find(envelope.method), envelope, connection)
+        outcome = connection.steps or self._invoke(self._find(envelope.method), envelope, connection)
+        if isinstance(outcome, GeneratorType):
+            connection.steps = outcome
+            outcome = _go_on(outcome)
         if isinstance(outcome, Wait):
             return outcome
         if isinstance(outcome, More):
-            return More([_encode({"continues": True, "parameters": reply}) for reply in outcome.replies])
+            frames = [_encode({"continues": True, "parameters": reply}) for reply in outcome.replies]
+            return More(frames, outcome.outlives_peer)
         return _Answer(encode_reply(outcome), envelope.method, "ok")
 
     def _refusal(self, envelope: _Envelope, error: Exception) -> _Answer:
@@ -197,12 +191,12 @@ class Varlink:
         if isinstance(outcome, More):
             for frame in outcome.replies:
                 state.unsent += adapt(frame) + b"\0"
-            connection.outlives_peer = False
-            return not connection.gone
+            connection.outlives_peer = outcome.outlives_peer
+            return outcome.outlives_peer or not connection.gone
         if not envelope.oneway:
             state.unsent += adapt(outcome.frame) + b"\0"
         self._calls.inc(outcome.method, outcome.result)
-        state.call, state.progress, connection.parsed = None, {}, None
+        _close_call(connection)
         return True
 
     def _find(self, name: str) -> Method:
@@ -250,6 +244,32 @@ class Varlink:
 
     def _get_description(self, call: Call, request: _DescriptionRequest) -> object:
         return {"description": self._interface(request.interface).description}
+
+
+class FewMethods(Varlink):
+    """Leaves every call alone but those of its own methods."""
+
+    def advance(self, connection: Connection) -> bool:
+        envelope = self._open_call(connection)
+        return envelope is not None and envelope.method in self._methods and super().advance(connection)
+
+    def _refusal(self, envelope: _Envelope, error: Exception) -> _Answer:
+        raise error
+
+
+def _close_call(connection: Connection) -> None:
+    connection.state.call, connection.state.progress = None, {}
+    connection.parsed = connection.steps = None
+
+
+def _go_on(steps: Steps[object]) -> object:
+    share = Slice(_STEP_SECONDS)
+    try:
+        while not share.is_over():
+            next(steps)
+    except StopIteration as end:
+        return end.value
+    return More([])
 
 
 def _common(envelope: _Envelope) -> dict[str, Any]:

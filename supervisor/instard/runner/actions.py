@@ -2,6 +2,7 @@
 
 import logging
 
+from instard import linux
 from instard.cgroups.none import kill_session
 from instard.errors import cause
 from instard.metrics.registry import Registry
@@ -35,6 +36,11 @@ class Runner:
         except Exception as error:  # A plugin's backend may raise anything.
             return events.GroupFailed(cause(error))
 
+    def has_exited(self, record: Record) -> bool:
+        """Whether its main process waits for the keeper to reap it."""
+        stat = linux.process_stat(record.leader.pid) if record.leader else None
+        return stat is not None and int(stat[19]) == record.run.ticks and not linux.is_live(stat)
+
     def perform(self, record: Record, action: effects.Action) -> events.Event | None:
         match action:
             case effects.Launch() | effects.Adopt():
@@ -46,7 +52,7 @@ class Runner:
             case effects.CloseOutput():
                 self.keeper.close_output(ids.child_of(record), killed_leftovers=record.job.killed_leftovers > 0)
             case effects.Forget(child):
-                self.keeper.forget(child)
+                self.keeper.forget(child, at_once=False)  # It goes with the next launch, or at the end of the turn.
             case effects.KillHook(leader):
                 kill_session(leader)
             case effects.Warn(signum):

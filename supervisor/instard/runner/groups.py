@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 
 from instar._units import format_size
 from instar.messages import Limits, Usage
@@ -19,6 +20,8 @@ from instard.model.job import Record
 from instard.runner import clock
 from instard.runner.limits import require_enforceable
 from instard.store import Store
+
+_ABANDON_LOOKS = 20
 
 
 class Groups:
@@ -85,6 +88,17 @@ class Groups:
         if record.run.exit is None:  # The main process may have left its group.
             self.signal_quietly(record, signal.SIGKILL)
         self.of(record).kill()
+
+    def abandon(self, record: Record) -> None:
+        """For a job whose record was given up. Its cgroup stays if it does not fall empty at once."""
+        with contextlib.suppress(Exception):  # A plugin's backend may raise anything.
+            group = self.of(record)
+            group.kill()
+            for _ in range(_ABANDON_LOOKS):
+                if group.is_empty():
+                    break
+                time.sleep(0.005)
+            group.remove()
 
     def limit(self, record: Record, wanted: Limits) -> None:
         """The kernel may refuse, so this comes before the commit. It is undone if the transaction fails."""

@@ -23,10 +23,10 @@ class Keeper(KeeperLink):
     def close_output(self, child: str, *, killed_leftovers: bool) -> None:
         self._send({"op": "drain", "id": child, "killed": killed_leftovers})
 
-    def forget(self, child: str) -> None:
+    def forget(self, child: str, *, at_once: bool = True) -> None:
         """The output of a hook or a probe goes with it."""
         self.ready.pop(child, None)
-        self._send({"op": "forget", "id": child, "logs": ids.is_hook(child) or ids.is_probe(child)})
+        self._send({"op": "forget", "id": child, "logs": ids.is_hook(child) or ids.is_probe(child)}, flush=at_once)
 
     def watch_log(self, log: str, end: int) -> None:
         self._send({"op": "watch", "id": log, "end": end})

@@ -1,29 +1,20 @@
-"""The keeper's code, read once at load.
-
-A keeper is started or upgraded from this copy, never from the disk. So the code that passed the
-self-check is the code that runs, and a broken package on disk cannot keep us from replacing a keeper.
-"""
+"""The keeper's code, and starting a keeper from it."""
 
 import contextlib
-import encodings.cp437  # noqa: F401 (zipfile imports it lazily)
-import hashlib
 import os
 import shutil
 import subprocess
-import sys
-import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import trio
 
 from instar import __version__
 from instard import keeper, linux
+from instard.archive import Archive
 from instard.cgroups.site import instance_name
 from instard.errors import LoadError
 from instard.keeper.main import command
 
-_PACKAGE = Path(keeper.__file__).parent.parent
 _ENTRY = """\
 import sys
 if sys.argv[2] == "--self-check":
@@ -34,23 +25,11 @@ sys.exit(main({version!r}, {code!r}, {instance!r}))
 """
 
 
-class KeeperCode:
+class KeeperCode(Archive):
     def __init__(self, state_dir: str) -> None:
+        super().__init__([*(f"{name}.py" for name in keeper.SHARED_MODULES), "keeper/*.py"])
         self._state_dir = state_dir
         self.folder = os.path.join(state_dir, "keeper")
-        self.python = os.path.realpath(sys.executable)
-        paths = [
-            *(_PACKAGE / f"{name}.py" for name in keeper.SHARED_MODULES),
-            *sorted(_PACKAGE.glob("keeper/*.py")),
-        ]
-        self._files = {str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in paths}
-        identity = [
-            __version__.encode(),
-            os.fsencode(self.python),
-            sys.version.encode(),
-            *self._files.values(),
-        ]
-        self.digest = hashlib.sha256(b"\0".join(identity)).hexdigest()[:16]
         self._checked = False
 
     def running_pid(self) -> int | None:
@@ -60,15 +39,21 @@ class KeeperCode:
         except OSError:
             return None
 
-    @contextlib.contextmanager
-    def archive(self) -> Iterator[int]:
+    def strays(self) -> list[int]:
+        """Keepers of ours by the name of their folder. One in another mount namespace is harmless to signal."""
+        pids = []
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                # The name comes first, as reading the command line of a stranger can block.
+                is_keeper = Path(f"/proc/{pid}/comm").read_bytes() == b"instar-keeper\n"
+                if is_keeper and os.stat(f"/proc/{pid}").st_uid == os.geteuid():
+                    words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+                    pids += [int(pid)] if os.fsencode(self._state_dir) in words else []
+        return pids
+
+    def archive(self) -> contextlib.AbstractContextManager[int]:
         entry = _ENTRY.format(version=__version__, code=self.digest, instance=instance_name(self._state_dir))
-        with open(linux.memory_file("instar-keeper"), "w+b") as file:
-            with zipfile.ZipFile(file, "w") as zipped:
-                for name, content in {**self._files, "__main__.py": entry.encode()}.items():
-                    zipped.writestr(zipfile.ZipInfo(name), content)
-            file.flush()
-            yield file.fileno()
+        return self.open("instar-keeper", entry)
 
     async def self_check(self) -> None:
         if self._checked:
@@ -85,6 +70,7 @@ class KeeperCode:
 
     async def start(self) -> None:
         """Returns once a keeper listens, or has failed to. Of two that start at once, one leaves."""
+        os.makedirs(self._state_dir, 0o700, exist_ok=True)
         os.makedirs(self.folder, 0o700, exist_ok=True)
         with self.archive() as archive, open(os.path.join(self.folder, "keeper.log"), "ab") as log:
             await trio.run_process(

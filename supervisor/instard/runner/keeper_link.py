@@ -12,7 +12,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -39,6 +39,7 @@ _ANSWER_SECONDS = 30.0
 _FDS_PER_CHILD = 3  # Two FIFOs, and its gate or its stdin.
 _SPARE_FDS = 512
 _SILENCE_SECONDS = 2.0
+_NO_ROOM_SECONDS = 10.0
 _ANSWERED = ("launch", "report", "drain", "upgrade")
 
 
@@ -59,13 +60,21 @@ class KeeperLink:
         self.is_congested = False
         self.scope_problem: str | None = None
         self.ready: dict[str, float] = {}  # When each child sent READY=1.
+        self._no_room: tuple[str, float] | None = None  # Why it last dropped a launch, and when.
+        self.log_caps: Callable[[], dict[str, int]] = dict
         self.listeners: list[Listener] = []
 
     @property
     def abilities(self) -> list[str] | None:
         return self.info.abilities if self.info else None
 
-    def _send(self, message: dict[str, Any], fds: Sequence[int] = ()) -> None:
+    @property
+    def why_no_room(self) -> str | None:
+        """A launch that is still wanted is sent again and again, so an old failure is past."""
+        why, when = self._no_room or (None, -math.inf)
+        return why if time.monotonic() < when + _NO_ROOM_SECONDS else None
+
+    def _send(self, message: dict[str, Any], fds: Sequence[int] = (), *, flush: bool = True) -> None:
         """Takes over `fds`."""
         if self._frames is None:
             for fd in fds:
@@ -74,8 +83,12 @@ class KeeperLink:
         self._frames.queue(json.dumps({**message, "fds": len(fds)}).encode(), fds)
         if message["op"] in _ANSWERED and self._silence.deadline == math.inf:
             self._silence.deadline = trio.current_time() + _SILENCE_SECONDS
+        if flush:
+            self.flush()
+
+    def flush(self) -> None:
         with contextlib.suppress(OSError):  # The task that reads the link gets the same error.
-            if not self._frames.flush():
+            if self._frames and not self._frames.flush():
                 self.is_congested = True
                 self._notifier.notify(_UNSENT)
 
@@ -88,6 +101,9 @@ class KeeperLink:
         """For how many children it has file descriptors."""
         limit = self.info.fd_limit if self.info else 2**31
         return max((limit - min(limit // 2, _SPARE_FDS)) // _FDS_PER_CHILD, 1)
+
+    def waits_for_a_disk(self) -> bool:
+        return self.info is not None and linux.waits_for_a_disk(self.info.pid)
 
     def resync(self) -> None:
         """Drop the link, so that the keeper reports everything again."""
@@ -103,6 +119,8 @@ class KeeperLink:
     async def connect(self) -> tuple[socket.socket, int]:
         """To a keeper that is in its scope, started if need be. Also gives its pid."""
         if (sock := self._try_connect()) is None:
+            sock = await self._find_swept()
+        if sock is None:
             self.info = None
             await self.code.start()
             if (sock := self._try_connect()) is None:
@@ -116,6 +134,18 @@ class KeeperLink:
             sock.close()
             raise
         return sock, pid
+
+    async def _find_swept(self) -> socket.socket | None:
+        """A keeper whose socket has been deleted makes it anew on SIGHUP."""
+        if pids := self.code.strays():
+            for pid in pids:
+                linux.signal_unless_gone(pid, signal.SIGHUP)
+            give_up = time.monotonic() + _SILENCE_SECONDS
+            while time.monotonic() < give_up and any(map(linux.start_ticks, pids)):
+                await trio.sleep(0.01)
+                if sock := self._try_connect():
+                    return sock
+        return None
 
     def _try_connect(self) -> socket.socket | None:
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -162,7 +192,8 @@ class KeeperLink:
 
     async def _converse(self, frames: Frames, pid: int, epoch: int) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        frames.queue(json.dumps({"op": "attach", "epoch": epoch, "holds_cgroups": self._in_scope}).encode())
+        hello = {"op": "attach", "epoch": epoch, "holds_cgroups": self._in_scope, "caps": self.log_caps()}
+        frames.queue(json.dumps(hello).encode())
         frames.flush()
         messages: list[dict[str, Any]] = []
         with trio.move_on_after(_ANSWER_SECONDS) as waiting:
@@ -171,6 +202,8 @@ class KeeperLink:
                     messages = await self._receive(frames)
                 if silence.cancelled_caught:  # It may only be stopped, and killing it would cost exit statuses.
                     linux.signal_process(pid, linux.start_ticks(pid), signal.SIGCONT)
+                    if linux.waits_for_a_disk(pid):  # Another keeper would wait as well.
+                        waiting.deadline = trio.current_time() + _ANSWER_SECONDS
         if waiting.cancelled_caught:
             log.error("keeper %d is stuck; replacing it", pid)
             if pid and self.code.running_pid() == pid:
@@ -204,6 +237,8 @@ class KeeperLink:
     def _pass_on(self, messages: list[dict[str, Any]]) -> None:
         reports = [report_from(message) for message in messages if message["op"] == "task"]
         if reports:
+            if self._no_room and any(report.mono > self._no_room[1] for report in reports):
+                self._no_room = None
             for listener in self.listeners:
                 listener.on_reports(reports)
         for message in messages:
@@ -211,6 +246,8 @@ class KeeperLink:
                 notice = msgspec.convert(message, Notice)
                 if notice.op == "ready":
                     self.ready[notice.id] = notice.mono
+                elif notice.op == "no_room":
+                    self._no_room = notice.why, time.monotonic()
                 for listener in self.listeners:
                     listener.on_notice(notice)
 

@@ -21,6 +21,7 @@ from instard.runner.groups import Groups
 from instard.runner.keeper import Keeper
 from instard.store import Store
 
+_PATIENCE_SECONDS = 0.02  # For a job that nobody is attached to: if it ends so soon, one report tells all.
 _encode = msgspec.json.Encoder().encode
 
 
@@ -38,7 +39,7 @@ class Launches:
         """Returns the problem if the run must fail, and otherwise None."""
         if why_keeper_is_too_old(record, self._keeper.abilities):
             return None  # The keeper is about to be upgraded. The new link shows this run missing, and it is sent then.
-        launch = self._describe(record, self._store.jobs.spec(record))
+        launch = self._describe(record, self._store.specs.get(record))
         try:
             cgroups = self._make_group(record)
         except CallError as error:
@@ -84,6 +85,7 @@ class Launches:
             "listen": spec.listen,
             "notify": spec.notify,
             "probe": spec.probe,
+            "patience": 0 if job.service or spec.attached or spec.stdin or spec.terminal else _PATIENCE_SECONDS,
             **self._log(record, spec),
         }
 
@@ -91,12 +93,13 @@ class Launches:
         """An instance writes to its service's log, and a later run goes on in its job's."""
         job = record.job
         shared = job.service or (job.id if record.run.number > 1 else None)
-        return {"log": shared, "index": job.service_index, "cap": spec.log_bytes or self._config.log_size}
+        log = {"log": shared, "index": job.service_index, "cap": spec.log_bytes or self._config.log_size}
+        return {**log, "owner": job.uid} if spec.by_user else log
 
     def adopt(self, record: Record) -> None:
         job, run = record.job, record.run
         child = {"id": ids.child_of(record), "boot": run.boot, "pid": job.pid, "ticks": run.ticks}
-        log = self._log(record, self._store.jobs.spec(record))
+        log = self._log(record, self._store.specs.get(record))
         self._keeper.adopt({**child, **log, "at": job.started_at, "mono": run.started})
 
     def hook(self, chain: Chain, job: Job) -> None:

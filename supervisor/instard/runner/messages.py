@@ -37,6 +37,7 @@ class Notice(Struct, frozen=True):
     offset: int | None = None
     asked: int | None = None
     closed: bool = False
+    why: str = "the disk is full"
 
 
 class Listener:

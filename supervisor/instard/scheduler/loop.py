@@ -2,6 +2,8 @@
 
 import logging
 
+import trio
+
 from instard.backend import Support
 from instard.config import model
 from instard.jobs.changes import Jobs
@@ -10,9 +12,11 @@ from instard.model.events import Start
 from instard.model.job import Record
 from instard.runner import keeper_link
 from instard.runner.actions import Runner
+from instard.scheduler.parking import Parking
 from instard.scheduler.queue import Queue
 from instard.store import Store
-from instard.worker import Worker
+from instard.store.queue import Entry
+from instard.worker import Slice, Worker
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +31,7 @@ class Scheduler(Worker):
         self._keeper = runner.keeper
         self._groups = runner.groups
         self._config = config
+        self._parking = Parking(store, queue)
         self.alarm = store.queue.alarm
 
     @property
@@ -34,12 +39,19 @@ class Scheduler(Worker):
         """What can be enforced on a job that starts now."""
         return self._groups.trees.support
 
+    def resume(self, nursery: trio.Nursery) -> None:
+        self._parking.look_again()
+        self.alarm.ring()
+
     def work(self) -> None:
         if not self._keeper.is_attached or self._keeper.is_congested:
             self.alarm.clear()
             self._store.notifier.subscribe(keeper_link.CHANGED, self.alarm.ring)
             return
-        starts = self.queue.plan(_BATCH).starts
+        is_unparking = self._parking.let_back()
+        misfits: list[Entry] = []
+        starts, share = self.queue.plan(_BATCH, misfits).starts, Slice()
+        self._parking.park(misfits)
         for number in starts:
             record = self._store.jobs.get(str(number))
             assert record
@@ -47,7 +59,10 @@ class Scheduler(Worker):
                 self.start(self._jobs.next_task(record), array=record)
             else:
                 self.start(record)
-        if len(starts) < _BATCH:  # The starts have rung the alarm, but they make room for nobody.
+            if share.is_over():
+                return
+        # The starts have rung the alarm, but they make room for nobody.
+        if len(starts) < _BATCH and not misfits and not is_unparking:
             self.alarm.clear()
 
     def on_failure(self, error: Exception) -> None:

@@ -20,6 +20,8 @@ from instard.store.queue import Entry
 
 _CAP_KEYS = {"slots": "running", "millicpus": "cpus", "memory": "memory", "gpus": "gpus"}
 _NO_CAP = 2**62
+_MISFITS_PER_PLAN = 500
+_NAMED = 5
 
 
 class Queue:
@@ -81,20 +83,30 @@ class Queue:
     def why_closed(self) -> str | None:
         return self.paused or self.drained()
 
-    def plan(self, limit: int) -> Plan:
-        lanes = self._store.queue.lanes()
+    def plan(self, limit: int, misfits: list[Entry] | None = None) -> Plan:
+        """It leaves out those that the end of no job would make room for, and adds them to `misfits`."""
+        lanes, misfits = self._store.queue.lanes(), [] if misfits is None else misfits
         if not lanes or self.why_closed():
             return Plan()
-        return planner.plan(map(self._entries, lanes), self.free(), self._free_for, limit)
+        return planner.plan((self._fitting(lane, misfits) for lane in lanes), self.free(), self._free_for, limit)
 
-    def _entries(self, lane: str) -> Iterator[Entry]:
-        """It leaves out those that the end of no job would make room for, as they would keep others out for ever."""
+    def _fitting(self, lane: str, misfits: list[Entry]) -> Iterator[Entry]:
+        most = self.most_for(lane)
+        for entry in self._store.queue.entries(lane):
+            if entry.fits(most):
+                yield entry
+                continue
+            misfits.append(entry)
+            if len(misfits) >= _MISFITS_PER_PLAN:  # The scheduler parks them, and plans again.
+                return
+
+    def most_for(self, lane: str) -> Amounts:
+        """The most that a job in this lane can ever get."""
         uid, *resources = lane.split()
         total, caps = self.total(), self._caps(int(uid))
         if "gpus" in resources:
             total["gpus"] -= sum(self.reservations.counts().values())
-        most = {resource: min(amount, caps.get(resource, _NO_CAP)) for resource, amount in total.items()}
-        return self._store.queue.entries(lane, most)
+        return {resource: min(amount, caps.get(resource, _NO_CAP)) for resource, amount in total.items()}
 
     def why_never(self, job: Job) -> str | None:
         total, caps = self.total(), self._caps(job.uid)
@@ -143,7 +155,7 @@ class Queue:
         def explain(record: Record) -> str | None:
             job = record.job
             if record.is_waiting:
-                unmet = [id for id, outcome in self._store.queue.waits(job.id).items() if outcome is None]
+                unmet = self._store.waits.unmet(job.id, _NAMED + 1)
                 return f"waits for job {_some(unmet)}" if unmet else None
             if why := self.why_closed() or self.why_never(job):
                 return why
@@ -179,5 +191,5 @@ class Queue:
 
 
 def _some(names: list[str]) -> str:
-    shown = ", ".join(names[:5])
-    return f"{shown}, ..." if len(names) > 5 else shown
+    shown = ", ".join(names[:_NAMED])
+    return f"{shown}, ..." if len(names) > _NAMED else shown

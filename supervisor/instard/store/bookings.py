@@ -25,6 +25,18 @@ class Bookings:
         if record.bars_downgrade:
             self._bar_downgrade(1)
 
+    def enter_anew(self, record: Record) -> None:
+        """An unfinished job or any array, once the sums are cleared. An array's started tasks enter by themselves."""
+        job = record.job
+        counts = {job.state: 1}
+        if job.array:
+            counts = {state: count for state, count in job.array.counts.items() if state not in STARTED_STATES}
+        amounts: _Amounts = [("jobs", state, count) for state, count in counts.items()]
+        amounts.append(("unfinished", str(job.uid), sum(counts.get(state, 0) for state in ACTIVE_STATES)))
+        self._tallies.add_all(amounts + (self._book(record, 1) if _is_booked(record) else []))
+        if record.bars_downgrade:
+            self._bar_downgrade(1)
+
     def follow(self, before: Record, after: Record) -> bool:
         """Returns whether there may be more room now."""
         amounts: _Amounts = []
@@ -89,6 +101,9 @@ class Bookings:
     def started(self, *, instances_too: bool = True) -> int:
         instances = self._tallies.get("booked", "instances") if instances_too else 0
         return int(self._tallies.get("booked", "slots") + instances)
+
+    def unfinished(self) -> int:
+        return sum(count for state, count in self.counts().items() if state in ACTIVE_STATES)
 
     def unfinished_of(self, uid: int) -> int:
         return int(self._tallies.get("unfinished", str(uid)))

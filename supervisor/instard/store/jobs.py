@@ -1,34 +1,41 @@
 """The rows of jobs: their records, their specs, their earlier runs, and the names of parts."""
 
 import contextlib
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
 from instar.messages import ACTIVE_STATES
 from instard.model import arrays
 from instard.model.clock import AT_ONCE
-from instard.model.job import Record, Spec
+from instard.model.job import Record
 from instard.store.bodies import decode_record, encode, encode_record
-from instard.store.database import Database
+from instard.store.bulk import ABRIDGED, SMALL_BYTES, Bulk, abridge
+from instard.store.database import BadRecord, Database
 from instard.store.tallies import Tallies
 from instard.worker import Alarm
 
 _TASK_ID = re.compile(r"([0-9]+)_(0|[1-9][0-9]{0,8})")
 
 
-def _load(body: bytes, wake_at: float | None) -> Record:
-    record = decode_record(body)
-    record.wake = wake_at  # `wake` writes that column alone.
-    return record
-
-
 class JobTable:
-    def __init__(self, database: Database, tallies: Tallies) -> None:
+    def __init__(self, database: Database, tallies: Tallies, bulk: Bulk) -> None:
         self._db = database
         self._tallies = tallies
+        self._bulk = bulk
         self.alarm = Alarm()  # It rings no later than the first job is due.
+
+    def _load(self, id: str, body: bytes, wake_at: float | None) -> Record:
+        try:
+            record = decode_record(body)
+        except (TypeError, ValueError) as error:
+            raise self._db.suspect(id, error) from None
+        record.wake = wake_at  # `wake` writes that column alone.
+        if record.job.array_index is not None:
+            self._bulk.restore(record.job)
+        return record
 
     def next_number(self) -> int:
         self._tallies.add("ids", "")
@@ -46,7 +53,10 @@ class JobTable:
         """Only the row. `now` is Unix time."""
         job, chain = record.job, record.run.chain
         finished_at = now if record.is_finished else None
-        row = (job.state, chain.child if chain else None, record.wake, finished_at, encode_record(record), job.id)
+        body = encode_record(record)
+        if len(body) > SMALL_BYTES and job.array_index is not None and (job.pid or finished_at):
+            body = encode_record(msgspec.structs.replace(record, job=abridge(job)))
+        row = (job.state, chain.child if chain else None, record.wake, finished_at, body, job.id)
         update = "UPDATE jobs SET state = ?, hook = ?, wake_at = ?, finished_at = ?, body = ? WHERE id = ?"
         if not self._db.write(update, *row).rowcount:  # Most rows exist, and for those an upsert is slower.
             sql = (
@@ -55,24 +65,34 @@ class JobTable:
             self._db.write(sql, *row, record.kind, job.parent or job.service)
         self.alarm.set(record.wake)
 
-    def wake(self, id: str) -> None:
-        self._db.write("UPDATE jobs SET wake_at = ? WHERE id = ? AND finished_at IS NULL", AT_ONCE, id)
+    def wake(self, id: str, behind: int = 0) -> None:
+        """One of a crowd is `behind` so many others. It lets the first of any later crowd go ahead."""
+        self._db.write("UPDATE jobs SET wake_at = ? WHERE id = ? AND finished_at IS NULL", AT_ONCE - behind, id)
         self.alarm.ring()
 
     def get(self, id: str) -> Record | None:
         for body, wake_at in self._db.rows("SELECT body, wake_at FROM jobs WHERE id = ?", id):
-            return _load(body, wake_at)
+            return self._load(id, body, wake_at)
+        return self.unstarted_task(id, self.get)
+
+    @staticmethod
+    def unstarted_task(id: str, get_array: Callable[[str], Record | None]) -> Record | None:
         task = _TASK_ID.fullmatch(id)
-        array = self.get(task[1]) if task else None
+        array = get_array(task[1]) if task else None
         return arrays.task_of(array, int(task[2])) if task and array else None
+
+    def outcomes(self, ids: Iterable[str]) -> dict[str, str | None]:
+        """For those that have a row: the final state, or None."""
+        sql = "SELECT id, CASE WHEN finished_at IS NOT NULL THEN state END FROM jobs WHERE id = ?"
+        return {id: outcome for each in ids for id, outcome in self._db.rows(sql, each)}
 
     def has_row(self, id: str) -> bool:
         return bool(self._db.value("SELECT 1 FROM jobs WHERE id = ?", id))
 
     def members(self, id: str) -> list[Record]:
         """The unfinished steps of a job, or the tasks of an array that have started and not finished."""
-        rows = self._db.rows("SELECT body, wake_at FROM jobs WHERE parent = ? AND finished_at IS NULL", id)
-        return [_load(body, wake_at) for body, wake_at in rows]
+        rows = self._db.rows("SELECT id, body, wake_at FROM jobs WHERE parent = ? AND finished_at IS NULL", id)
+        return list(itertools.starmap(self._load, rows))
 
     def member_ids(self, id: str) -> list[str]:
         """As `members`. For the name of a service, its unfinished instances."""
@@ -81,9 +101,9 @@ class JobTable:
     def steps(self, record: Record) -> list[Record]:
         return self.members(record.job.id) if record.steps else []
 
-    def targets(self, record: Record) -> list[Record]:
+    def target_ids(self, record: Record) -> list[str]:
         """What a call about it acts on: an array's started tasks, or else the job itself."""
-        return self.members(record.job.id) if record.job.array else [record]
+        return self.member_ids(record.job.id) if record.job.array else [record.job.id]
 
     def ids(self, state: str, *, of_arrays: bool = False) -> list[str]:
         sql = "SELECT id FROM jobs WHERE finished_at IS NULL AND state = ? AND (kind = 'array') = ?"
@@ -93,40 +113,49 @@ class JobTable:
         return {child for (child,) in self._db.rows("SELECT hook FROM jobs WHERE hook IS NOT NULL")}
 
     def earliest(self, limit: int) -> list[tuple[str, float]]:
-        """The id and the time of those that wake first."""
-        return self._db.rows("SELECT id, wake_at FROM jobs WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT ?", limit)
+        """The id and the time of those that wake first: some with a deadline, some due at once, and some that can wait.
+
+        So no crowd of one kind holds up another kind.
+        """
+        arm = "SELECT id, wake_at FROM (SELECT id, wake_at FROM jobs WHERE wake_at {} LIMIT ?1)"
+        arms = map(arm.format, ("> 0 ORDER BY wake_at", "= 0", "< 0 ORDER BY wake_at DESC"))
+        return self._db.rows(" UNION ALL ".join(arms), limit)
+
+    def past_deadline(self, now: float) -> list[str]:
+        return [id for (id,) in self._db.rows("SELECT id FROM jobs WHERE wake_at >= 0 AND wake_at <= ?", now)]
 
     @contextlib.contextmanager
-    def scan(self, after: int, unfinished: Sequence[str]) -> Iterator[Iterator[tuple[int, str, bytes]]]:
-        """In order, the position, kind and body of all jobs, or of those in these states and the unfinished arrays."""
+    def scan(
+        self, after: int, unfinished: Sequence[str], *, tasks: bool
+    ) -> Iterator[Iterator[tuple[int, Record | None, int]]]:
+        """In order, the position, record and size of all jobs, or of those in these states and the unfinished arrays.
+
+        Without `tasks`, a task has no record here.
+        """
         # One arm for each state, so that SQLite merges them from the index instead of sorting.
-        arm = "SELECT seq, kind, body FROM jobs WHERE finished_at IS NULL AND state = ? AND seq > ?"
+        columns = "SELECT seq, id, CASE WHEN ?1 OR kind != 'task' THEN body END FROM jobs WHERE seq > ?2"
+        arms = [columns]
         if unfinished:
-            arms = [arm if state in unfinished else f"{arm} AND kind = 'array'" for state in ACTIVE_STATES]
-            parameters = [value for state in ACTIVE_STATES for value in (state, after)]
-        else:
-            arms, parameters = ["SELECT seq, kind, body FROM jobs WHERE seq > ?"], [after]
-        with self._db.scan(" UNION ALL ".join(arms) + " ORDER BY seq", *parameters) as rows:
-            yield rows
+            arm = columns + " AND finished_at IS NULL AND state = '{}'"
+            arms = [
+                (arm if state in unfinished else f"{arm} AND kind = 'array'").format(state) for state in ACTIVE_STATES
+            ]
+        with self._db.scan(" UNION ALL ".join(arms) + " ORDER BY seq", tasks, after) as rows:
+            yield itertools.starmap(self._listed, rows)
+
+    def _listed(self, seq: int, id: str, body: bytes | None) -> tuple[int, Record | None, int]:
+        try:
+            record = self._load(id, body, None) if body else None
+        except BadRecord:
+            return seq, None, 0
+        is_abridged = record is not None and body is not None and ABRIDGED.encode() in body
+        return seq, record, len(encode(record) if is_abridged else body or b"")
 
     def check(self) -> None:
-        """Raises msgspec.DecodeError for damage that SQLite cannot see."""
-        with self._db.scan("SELECT body FROM jobs WHERE finished_at IS NULL") as rows:
-            for (body,) in rows:
-                decode_record(body)
-        with self._db.scan("SELECT body FROM specs") as rows:
-            for (body,) in rows:
-                msgspec.json.decode(body, type=Spec)
-
-    def put_spec(self, id: str, spec: Spec) -> None:
-        self._db.write("INSERT INTO specs (id, body) VALUES (?, ?)", id, encode(spec))
-
-    def spec(self, record: Record) -> Spec:
-        id = record.job.parent if record.kind == "task" else record.job.id
-        return msgspec.json.decode(self._db.value("SELECT body FROM specs WHERE id = ?", id), type=Spec)
-
-    def delete_spec(self, id: str) -> None:
-        self._db.write("DELETE FROM specs WHERE id = ?", id)
+        """Makes suspects of the unfinished jobs that cannot be read."""
+        with self._db.scan("SELECT seq, id, body FROM jobs WHERE finished_at IS NULL") as rows:
+            for row in rows:
+                self._listed(*row)
 
     def keep_run(self, ended: Record) -> None:
         sql = "INSERT INTO runs (job, number, body) VALUES (?, ?, ?)"
@@ -157,6 +186,13 @@ class JobTable:
         sql = """SELECT id, finished_at FROM jobs WHERE finished_at IS NOT NULL AND parent IS NULL
                  ORDER BY finished_at LIMIT 1"""
         return next(iter(self._db.rows(sql)), None)
+
+    def next_finished(self, after: Sequence[float], before: float) -> tuple[str, Sequence[float]] | None:
+        """The id and the position of the next job in that order, if it ended before then."""
+        sql = """SELECT id, finished_at, seq FROM jobs WHERE finished_at IS NOT NULL AND parent IS NULL
+                 AND finished_at BETWEEN ?1 AND ?3 AND (finished_at > ?1 OR seq > ?2)
+                 ORDER BY finished_at, seq LIMIT 1"""
+        return next(((id, position) for id, *position in self._db.rows(sql, *after, before)), None)
 
     def all_member_ids(self, id: str, limit: int) -> list[str]:
         """Its tasks or steps, finished or not."""

@@ -11,6 +11,7 @@ from instard.store.database import Database
 
 # The first release counts these also where they have their defaults.
 _ALWAYS_COUNTED = ("umask", "nice", "hold_seconds")
+_KEPT_FOR_EACH_JOB = 1000
 
 
 class RetryKeys:
@@ -37,6 +38,12 @@ class RetryKeys:
         if key is not None:
             sql = "REPLACE INTO retry_keys (uid, method, key, digest, result) VALUES (?, ?, ?, ?, ?)"
             self._db.write(sql, uid, method, key, _digest(request), result)
+
+    def make_room(self, method: str, result: str) -> None:
+        """For a method that can be called any number of times on one job. One of its keys goes, whichever."""
+        sql = """DELETE FROM retry_keys WHERE (uid, method, key) IN
+                 (SELECT uid, method, key FROM retry_keys WHERE result = ? AND method = ? LIMIT 1 OFFSET ?)"""
+        self._db.write(sql, result, method, _KEPT_FOR_EACH_JOB - 1)
 
     def forget(self, result: str) -> None:
         self._db.write("DELETE FROM retry_keys WHERE result = ?", result)

@@ -41,6 +41,12 @@ class Ledger:
                   FROM ledger WHERE rowid >= ? AND rowid < ? AND finished_at >= ? AND (? OR uid = ?) GROUP BY 1"""
         return self._db.rows(sql, rows.start, rows.stop, since, uid is None, uid)
 
-    def prune(self, before: float, limit: int) -> None:
-        sql = "DELETE FROM ledger WHERE rowid < (SELECT min(rowid) + ? FROM ledger) AND finished_at < ?"
-        self._db.write(sql, limit, before)
+    def prune(self, before: float, kept: int, limit: int) -> bool:
+        """Deletes some of the first rows, if they are too old or too many. Returns whether there were any."""
+        first, last = self.span()
+        where = "rowid < ?1 + ?2 AND (finished_at < ?3 OR rowid <= ?4)"
+        parameters = first, limit, before, last - kept
+        if not self._db.value(f"SELECT 1 FROM ledger WHERE {where} LIMIT 1", *parameters):
+            return False
+        self._db.write(f"DELETE FROM ledger WHERE {where}", *parameters)
+        return True

@@ -1,15 +1,21 @@
-"""Who waits for room, and who waits for other jobs."""
+"""Who waits for room.
 
-from collections.abc import Iterator
+A job that no longer fits the node at all is parked in a lane of its own, so that no plan has to step over it. The first
+release reads such a lane like any other.
+"""
+
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-from instar.messages import Job
 from instard.model import arrays
 from instard.model.amounts import Amounts, lane, needs
 from instard.model.job import Record
 from instard.store.database import Database
 from instard.worker import Alarm
+
+_PARKED = "+"  # Before the name of a lane. It sorts before the digits, and `int` takes it.
+_LAST_PARKED = "/"
 
 
 class Entry(Struct):
@@ -19,6 +25,9 @@ class Entry(Struct):
     uid: int
     quota: int  # How many may start: more than 1 for an array.
     needs: Amounts
+
+    def fits(self, most: Amounts) -> bool:
+        return all(amount <= most[resource] for resource, amount in self.needs.items())
 
 
 class QueueTable:
@@ -32,7 +41,7 @@ class QueueTable:
         quota = arrays.quota(record) if job.array else int(job.state == "queued")
         self.alarm.ring()  # Also when it leaves, as it may have kept others waiting.
         if quota <= 0 or record.is_waiting or record.is_finished:
-            self._db.write("DELETE FROM queue WHERE number = ?", int(job.id))
+            self.leave(job.id)
             return
         sql = """REPLACE INTO queue (number, lane, priority, uid, quota, millicpus, memory, gpus)
                  VALUES (?, ?, ?, ?, ?, ?, ?, ?)"""
@@ -40,51 +49,46 @@ class QueueTable:
         millicpus, memory = wanted["millicpus"], wanted["memory"]
         self._db.write(sql, int(job.id), lane(job), job.priority, job.uid, quota, millicpus, memory, job.gpus)
 
+    def leave(self, id: str) -> None:
+        self._db.write("DELETE FROM queue WHERE number = ?", id)
+        self.alarm.ring()
+
     def is_empty(self) -> bool:
         return not self._db.value("SELECT 1 FROM queue LIMIT 1")
 
     def lanes(self) -> list[str]:
-        lanes, name = [], ""
+        lanes, name = [], _LAST_PARKED
         while name := self._db.value("SELECT min(lane) FROM queue WHERE lane > ?", name):
             lanes.append(name)
         return lanes
 
-    def entries(self, lane: str, most: Amounts) -> Iterator[Entry]:
-        """In their order, those that need no more than `most`. They are read as they are asked for."""
-        sql = """SELECT number, priority, uid, quota, millicpus, memory, gpus FROM queue
-                 WHERE lane = ? AND millicpus <= ? AND memory <= ? AND gpus <= ?
-                 ORDER BY priority DESC, number LIMIT ? OFFSET ?"""
+    def entries(self, lane: str) -> Iterator[Entry]:
+        """In their order. They are read as they are asked for."""
         seen, page = 0, 2
-        while rows := self._db.rows(sql, lane, most["millicpus"], most["memory"], most["gpus"], page, seen):
-            for number, priority, uid, quota, millicpus, memory, gpus in rows:
-                wanted = {"millicpus": millicpus, "memory": memory, "gpus": gpus, "slots": 1}
-                yield Entry(number, lane, priority, uid, quota, wanted)
-            if len(rows) < page:
+        while entries := self._select("lane = ? ORDER BY priority DESC, number LIMIT ? OFFSET ?", lane, page, seen):
+            yield from entries
+            if len(entries) < page:
                 return
             seen, page = seen + page, page * 4
 
-    def add_wait(self, id: str, dependency: Job) -> None:
-        outcome = None if dependency.finished_at is None else dependency.state
-        self._db.write("REPLACE INTO waits (id, dependency, outcome) VALUES (?, ?, ?)", id, dependency.id, outcome)
+    def _select(self, condition: str, *parameters: object) -> list[Entry]:
+        sql = f"SELECT number, lane, priority, uid, quota, millicpus, memory, gpus FROM queue WHERE {condition}"
+        return [
+            Entry(number, lane, priority, uid, quota, {"millicpus": cpus, "memory": memory, "gpus": gpus, "slots": 1})
+            for number, lane, priority, uid, quota, cpus, memory, gpus in self._db.rows(sql, *parameters)
+        ]
 
-    def waits(self, id: str) -> dict[str, str | None]:
-        return dict(self._db.rows("SELECT dependency, outcome FROM waits WHERE id = ?", id))
+    def park(self, entry: Entry) -> None:
+        self._db.write("UPDATE queue SET lane = ? WHERE number = ?", _PARKED + entry.lane, entry.number)
 
-    def drop_waits(self, id: str) -> None:
-        self._db.write("DELETE FROM waits WHERE id = ?", id)
+    def any_parked(self) -> bool:
+        return bool(self._db.value("SELECT 1 FROM queue WHERE lane < ? LIMIT 1", _LAST_PARKED))
 
-    def end_waits_for(self, job: Job) -> list[str]:
-        """Returns the jobs whose wait may be over."""
-        ids = self._end_waits("dependency = ?", job.state, job.id)
-        if job.array:  # Its tasks that never left the queue have ids in this range.
-            which = "outcome IS NULL AND dependency > ? AND dependency < ?"
-            ids += self._end_waits(which, "cancelled", f"{job.id}_", f"{job.id}`")
-        return ids
-
-    def _end_waits(self, which: str, outcome: str, *parameters: str) -> list[str]:
-        ids = [id for (id,) in self._db.rows(f"SELECT id FROM waits WHERE {which}", *parameters)]
-        if ids:
-            self._db.write(f"UPDATE waits SET outcome = ? WHERE {which}", outcome, *parameters)
-        if outcome != "succeeded":
-            return ids
-        return [id for id in ids if not self._db.value("SELECT 1 FROM waits WHERE id = ? AND outcome IS NULL", id)]
+    def unpark(self, after: int, limit: int, most_for: Callable[[str], Amounts]) -> int | None:
+        """Looks at so many entries, and lets back those that fit. Returns where to go on, or None at the end."""
+        entries = self._select("number > ? ORDER BY number LIMIT ?", after, limit)
+        for entry in entries:
+            lane = entry.lane.removeprefix(_PARKED)
+            if lane != entry.lane and entry.fits(most_for(lane)):
+                self._db.write("UPDATE queue SET lane = ? WHERE number = ?", lane, entry.number)
+        return entries[-1].number if len(entries) == limit else None

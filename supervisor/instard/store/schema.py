@@ -6,10 +6,14 @@ The first release writes by position, so its tables get no new column: new state
 cannot keep to this must raise the fact `oldest_reader`, which makes older ones refuse the store.
 """
 
-VERSION = 2  # It rises with each addition, so that the statements below run once more.
-READER = 2  # Ours, to compare with `oldest_reader`. Reader 1 knows neither a job's rlimits nor a second run.
+VERSION = 3  # It rises with each addition, so that the statements below run once more.
+READER = 2  # Ours, to compare with `oldest_reader`. Reader 1 knows no rlimits, second run or shared environment.
 
-SCHEMA = """
+_ADD = """INSERT INTO tallies (name, label, value) VALUES {}
+          ON CONFLICT (name, label) DO UPDATE SET value = value + excluded.value"""
+_IF_ENDED = "({0}.ended IS NOT NULL) * {0}.size"
+
+SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
 
 -- kind is job, array, task, step or instance, whose parent is its service. hook is the keeper's id for the hook
@@ -63,6 +67,14 @@ CREATE TABLE IF NOT EXISTS waits (
     PRIMARY KEY (id, dependency)
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS waits_by_dependency ON waits (dependency);
+-- Ends that have yet to reach all who wait for the ids from first to last. told is the last waiter of first.
+CREATE TABLE IF NOT EXISTS endings (
+    seq INTEGER PRIMARY KEY,
+    first TEXT NOT NULL,
+    told TEXT NOT NULL,
+    last TEXT NOT NULL,
+    outcome TEXT NOT NULL
+);
 
 CREATE TABLE IF NOT EXISTS gpus (device TEXT PRIMARY KEY, id TEXT NOT NULL) WITHOUT ROWID;
 
@@ -76,6 +88,35 @@ CREATE TABLE IF NOT EXISTS rolls (id INTEGER PRIMARY KEY, open INTEGER NOT NULL,
 CREATE INDEX IF NOT EXISTS rolls_open ON rolls (id) WHERE open;
 
 CREATE TABLE IF NOT EXISTS specs (id TEXT PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS environments (digest TEXT PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS environment_users (id TEXT PRIMARY KEY, digest TEXT NOT NULL) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS environment_users_by_digest ON environment_users (digest);
+CREATE TRIGGER IF NOT EXISTS an_environment_goes_with_its_last_user AFTER DELETE ON environment_users
+WHEN NOT EXISTS (SELECT 1 FROM environment_users WHERE digest = old.digest) BEGIN
+    DELETE FROM environments WHERE digest = old.digest;
+END;
+
+-- The rows of pruned jobs whose events are abridged, and of jobs that could not be read or handled.
+CREATE TABLE IF NOT EXISTS remains (job TEXT PRIMARY KEY, last_event INTEGER, body BLOB NOT NULL);
+CREATE INDEX IF NOT EXISTS remains_by_event ON remains (last_event);
+CREATE TABLE IF NOT EXISTS bad_records (job TEXT PRIMARY KEY, why TEXT NOT NULL, body BLOB);
+
+-- The bytes of each job, array and step, and of its spec until it has ended. Then the bytes of each finished log.
+CREATE TABLE IF NOT EXISTS charges (
+    job TEXT PRIMARY KEY,
+    uid INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    spec INTEGER NOT NULL,
+    ended REAL
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS charges_ended ON charges (uid, ended) WHERE ended IS NOT NULL AND instr(job, '.') = 0;
+CREATE TABLE IF NOT EXISTS kept_logs (
+    job TEXT PRIMARY KEY,
+    uid INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    ended REAL NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS kept_logs_ended ON kept_logs (uid, ended);
 
 CREATE TABLE IF NOT EXISTS ledger (
     finished_at REAL NOT NULL,
@@ -113,5 +154,33 @@ CREATE TABLE IF NOT EXISTS tallies (
     label TEXT NOT NULL,
     value NOT NULL,
     PRIMARY KEY (name, label)
-) WITHOUT ROWID
+) WITHOUT ROWID;
+
+-- Every release deletes a spec when its job ends, and a job's row when it is pruned.
+CREATE TRIGGER IF NOT EXISTS a_job_ends AFTER DELETE ON specs BEGIN
+    DELETE FROM environment_users WHERE id = old.id;
+    UPDATE charges SET spec = 0, ended = (julianday('now') - 2440587.5) * 86400 WHERE job = old.id;
+END;
+CREATE TRIGGER IF NOT EXISTS a_job_is_pruned AFTER DELETE ON jobs BEGIN
+    DELETE FROM charges WHERE job = old.id;
+    DELETE FROM kept_logs WHERE job = old.id;
+    DELETE FROM bad_records WHERE job = old.id;
+END;
+CREATE TRIGGER IF NOT EXISTS a_charge_comes AFTER INSERT ON charges BEGIN
+    {_ADD.format("('stored', new.uid, new.size + new.spec)")};
+END;
+CREATE TRIGGER IF NOT EXISTS a_charge_changes AFTER UPDATE ON charges BEGIN
+    {_ADD.format("('stored', new.uid, new.size + new.spec - old.size - old.spec)")};
+    {_ADD.format(f"('stored for finished jobs', new.uid, {_IF_ENDED.format('new')} - {_IF_ENDED.format('old')})")};
+END;
+CREATE TRIGGER IF NOT EXISTS a_charge_goes AFTER DELETE ON charges BEGIN
+    {_ADD.format("('stored', old.uid, -old.size - old.spec)")};
+    {_ADD.format(f"('stored for finished jobs', old.uid, -{_IF_ENDED.format('old')})")};
+END;
+CREATE TRIGGER IF NOT EXISTS a_log_comes AFTER INSERT ON kept_logs BEGIN
+    {_ADD.format("('logs of finished jobs', new.uid, new.size)")};
+END;
+CREATE TRIGGER IF NOT EXISTS a_log_goes AFTER DELETE ON kept_logs BEGIN
+    {_ADD.format("('logs of finished jobs', old.uid, -old.size)")};
+END
 """
