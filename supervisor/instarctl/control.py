@@ -110,7 +110,7 @@ def prune_arguments(parser: argparse.ArgumentParser) -> None:
 
 def prune(channel: Channel, options: argparse.Namespace) -> None:
     if bool(options.ids) == (options.older_than is not None) or (options.ids and options.user):
-        raise UsageError("name the jobs, or give --older-than, which may be 0")
+        raise UsageError("either name the jobs, or give --older-than, which may be 0 and can take --user")
     reply = channel.call("Prune", ids=options.ids, olderThanSeconds=options.older_than, user=options.user)
     if options.json:
         print_json(reply)

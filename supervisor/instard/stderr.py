@@ -33,7 +33,7 @@ _dropped = 0
 def say(source: str, level: str, message: str) -> None:
     global _dropped
     if _dropped:
-        message += f" ({_dropped} earlier lines were dropped: nobody was reading)"
+        message += f" ({_dropped} earlier lines were dropped: nobody read them, or the disk took none)"
     safe = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in message)
     stamp = time.strftime("%Y-%m-%dT%H:%M:%S%z")
     text = f"{stamp} {level:<7} {source}[{os.getpid()}]: {safe.rstrip()}".replace("\n", "\n    ")

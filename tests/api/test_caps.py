@@ -11,6 +11,7 @@ from tests.support.greed import ACCESS, USER
 from tests.support.harness import until
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to call as another user")
+FEW_KEYS = "from instard.store import keys\ndef setup(context):\n keys.KEPT_FOR_EACH_USER = 20"
 HASTY = "from instard.jobs import retention\ndef setup(context):\n retention._SPARED_SECONDS = 0.05"
 
 
@@ -102,15 +103,15 @@ def test_prune_takes_what_is_finished_and_the_callers_to_take(idle):
     assert event.job.command == ["echo", "x" * 5000]
 
 
-def test_the_usage_records_and_the_retry_keys_of_a_job_have_an_end(idle):
-    idle.configure("[retention]\nusage_records = 2")
+def test_the_usage_records_and_the_retry_keys_of_signals_have_an_end(idle):
+    idle.configure("[retention]\nusage_records = 2\n" + idle.plugin("few", FEW_KEYS))
     node = idle.start()
     node.finished("true", array="1-5")
     node.client.reconfigure()
     until(lambda: node.client.get_usage()[0].jobs == 2)
     job = node.running()
     with node.raw() as raw:
-        for number in range(1010):
+        for number in range(30):
             raw.call("Signal", id=job.id, signal=28, key=str(number))
     with contextlib.closing(sqlite3.connect(node.dir / "state/instar.db")) as store:
-        assert store.execute("SELECT count(*) FROM retry_keys WHERE method = 'Signal'").fetchone() == (1000,)
+        assert store.execute("SELECT count(*) FROM retry_keys WHERE method = 'Signal'").fetchone() == (20,)

@@ -11,7 +11,7 @@ import pytest
 
 from instar._units import parse_duration
 from instar.errors import CallError
-from tests.support.disks import REWIND, fill
+from tests.support.disks import fill
 from tests.support.harness import USABLE, alive, until
 
 pytestmark = pytest.mark.long
@@ -34,6 +34,8 @@ from instard.cgroups.files import Folder
 def setup(context, has=Folder.has):
     Folder.has = lambda self, file: file not in ("cgroup.kill", "cgroup.freeze", "memory.peak") and has(self, file)
 """
+NO_RESERVE = '[store]\nreserve = "0"\n'
+NO_FALLOCATE = "from instard import linux\ndef setup(context):\n linux.reserve_blocks = lambda *_: None"
 BACK_UP = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).backup(sqlite3.connect(sys.argv[2]))"
 JUMPING_CLOCK = """
 import time
@@ -45,13 +47,9 @@ SKEWED = "import time; time.time = lambda real=time.time: real() + {}"
 
 def test_when_only_the_keeper_finds_the_disk_full_jobs_wait_and_no_probe_fails(idle, cramped):
     health = 'health = { command = ["true"], interval = "10ms", failures = 1 }'
-    idle.configure(f'[services.a]\ncommand = ["sleep", "600"]\nsettle = "0"\n{health}')
+    idle.configure(f'[services.a]\ncommand = ["sleep", "600"]\nsettle = "0"\n{health}\n{NO_RESERVE}')
     node, filler = idle, cramped()
-    # Give the store room of its own: a long write-ahead log, which it will write from the start.
-    node.client.wait(node.sh("true", array="1-150"))
-    inside = ["nsenter", "--mount", "--target", str(node.front.pid)]
-    subprocess.run([*inside, sys.executable, "-c", REWIND, node.dir / "state/instar.db"], check=True)
-    instance = node.client.get_job("a:0")
+    instance = until(lambda: (job := node.client.get_job("a:0")).pid and job)
     fill(filler)
     array = node.sh("echo $INSTAR_ARRAY_INDEX >>ran", array="10-49")
     until(lambda: "the disk is full, so" in node.log())
@@ -60,7 +58,8 @@ def test_when_only_the_keeper_finds_the_disk_full_jobs_wait_and_no_probe_fails(i
     assert sorted((node.dir / "ran").read_text().split()) == [str(index) for index in range(10, 50)]
 
 
-def test_on_a_full_disk_it_supervises_refuses_and_recovers_unaided(idle, cramped):
+def test_on_a_full_disk_that_reserves_no_blocks_it_supervises_refuses_and_recovers_unaided(idle, cramped):
+    idle.configure(NO_RESERVE + idle.plugin("plain", NO_FALLOCATE))
     node, filler = idle, cramped()
     hog = node.running()
     job, release = node.gated("seq 100000; exit 7")
@@ -82,9 +81,9 @@ def test_on_a_full_disk_it_supervises_refuses_and_recovers_unaided(idle, cramped
     node.assert_healthy()
 
 
-def test_a_restored_backup_gives_out_no_id_twice_and_a_garbled_record_counts_as_damage(node):
+def test_a_restored_backup_gives_out_no_id_twice_and_a_garbled_record_costs_no_other(node):
     store = node.dir / "state/instar.db"
-    node.running()
+    job = node.running()
     subprocess.run([sys.executable, "-c", BACK_UP, store, node.dir / "backup"], check=True)
     later = node.finished("echo secret")
     node.cli("shutdown")
@@ -92,9 +91,10 @@ def test_a_restored_backup_gives_out_no_id_twice_and_a_garbled_record_counts_as_
         path.unlink()
     backup = (node.dir / "backup").read_bytes()
     store.write_bytes(backup.replace(b'{"job":{', b'{"job"!{'))
-    assert "cannot be read" in node.instard("--detach").stderr
-    store.write_bytes(backup)
+    node.has_bad_records = True
     assert int(node.start().sh("true")) > int(later.id)
+    assert f"job {job.id} was set aside" in node.cli("doctor").stdout and not list(node.dir.glob("state/damaged-*"))
+    assert node.client.wait(node.client.cancel(job.id).id).state == "cancelled" and not alive(job.pid)
 
 
 @pytest.mark.parametrize("offset", [0, 8192])

@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import msgspec
 import pytest
 
 from instard.config import model
@@ -89,3 +90,29 @@ def test_an_abandoned_hook_is_killed_although_a_crash_lost_the_first_kill(node):
     node.restart()
     node.settle()
     assert node.record(job).job.hooks[0].outcome == "timeout" and list(node.machine.children) == [job]
+
+
+def test_the_stop_of_an_array_reaches_every_task_although_a_crash_cut_the_call_short(node):
+    array = started(node, array="1-100%100")
+    node.tell(array, msgspec.structs.replace(CANCEL, tasks_too=False))
+    node.restart()
+    node.machine.mono += 1
+    node.settle()
+    assert node.machine.terminated.total() == 100
+
+
+def test_a_deadline_and_a_small_crowd_do_not_wait_for_a_large_crowd(node):
+    limited, popular, quiet = started(node, time_seconds=5), started(node), started(node)
+    crowd = [node.submit(after_ok=[popular]) for _ in range(600)]
+    lone = node.submit(after_ok=[quiet])
+    node.settle()
+    node.machine.mono += 5
+    for id in (popular, quiet):
+        node.machine.end(id, 256)
+    for _ in range(12):
+        node.turn()
+    assert [node.record(id).job.state for id in (limited, lone)] == ["stopping", "cancelled"]
+    assert node.store.bookings.counts()["queued"] > 300
+    node.restart()
+    node.settle()
+    assert {node.record(id).job.state for id in crowd} == {"cancelled"}

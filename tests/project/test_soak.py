@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.soak import soak
+
 
 @pytest.mark.long
 def test_a_short_soak(idle):

@@ -246,6 +246,39 @@ def wide_array(node, size, watch):
             assert node.client.wait(array).array.counts == {"cancelled": tasks}
 
 
+def long_lists_of_arguments(node, size, watch):
+    """Each argument is an object to the daemon, so these cost far more than their bytes."""
+    node.configure(ACCESS)
+    command, tasks = ["sh", "-c", "exec sleep 600", *["ab"] * 85_000], min(max(int(64 * size), 8), 200)
+    with node.start().raw(USER) as user, watch():
+        job = user.call("Submit", command=["sleep", "600"])["id"]
+        replies = [user.send("Submit", {"command": command, "inJob": job}) or user.receive() for _ in range(8)]
+        assert "of commands" in replies[-1]["parameters"]["message"]
+        array = user.call("Submit", command=command, array=f"1-{tasks}%{tasks}")["id"]
+        _until_done(lambda: node.status().jobs["queued"])
+        for id in (job, array):
+            user.call("Cancel", id=id)
+            assert node.client.wait(id).state == "cancelled"
+
+
+def cancelled_tasks(node, size, watch):
+    node.configure(ACCESS + "[store]\nmax_size_per_user = '4G'")
+    node.start().client.drain()
+    cancelled = min(int(10_000 * size), 30_000)
+    with node.raw(USER) as user, watch():
+        indices = ",".join(map(str, range(900))) + f",900-{cancelled}"
+        array = user.call("Submit", command=["true"], array=indices, output="/tmp/%a" + "\1" * 4000)["id"]
+        for index in range(cancelled):
+            user.send("Cancel", {"id": f"{array}_{index}"}, oneway=True)
+        _until_done(lambda: node.status().jobs["queued"] - 1)
+        node.client.undrain()
+        assert node.client.wait(array).array.counts == {"cancelled": cancelled, "failed": 1}
+    with contextlib.closing(sqlite3.connect(node.dir / "state/instar.db")) as store:
+        sizes = "(SELECT size FROM charges), (SELECT sum(length(body)) FROM jobs), max(length(body)) FROM events"
+        charged, stored, largest_event = store.execute(f"SELECT {sizes}").fetchone()
+    assert charged >= stored and largest_event < 16 << 10
+
+
 def connecting(node, size, watch):
     node.configure(ACCESS)
     node.start()
@@ -265,5 +298,7 @@ SCENARIOS = [
     too_big_to_start,
     large_jobs,
     wide_array,
+    long_lists_of_arguments,
+    cancelled_tasks,
     connecting,
 ]

@@ -105,7 +105,7 @@ def something_else_fills_the_disk(node, size, watch):
 def _frozen(node, size, watch, folder, words):
     node.configure('[daemon]\nwatchdog = "3s"\n' + (node.plugin("impatient", IMPATIENT) if size < 1 else ""))
     with on_a_disk(node, folder) as disk:
-        before = node.status()
+        before, old = node.status(), node.finished("echo to prune")
         gated = [node.gated("echo last words; exit 7") for _ in range(max(int(size), 1))]
         with watch(), disk.frozen(), node.raw() as waiting:
             for _, release in gated:
@@ -117,6 +117,8 @@ def _frozen(node, size, watch, folder, words):
             with node.raw() as submitting:
                 submitting.send("Submit", {"command": ["true"], "timeSeconds": 2, "name": "late"})
                 assert_said(node, words, "disk")
+                if folder != "state":
+                    assert "is frozen" in node.cli("prune", old.id, status=1).stderr and node.client.list_jobs()
                 subprocess.run(["sleep", "7" if size < 1 else "45"], check=True)  # Longer than any patience.
                 assert_said(node, words, "disk")
         for job, _ in gated:
@@ -152,7 +154,7 @@ def outside_write_lock(node, size, watch):
             assert_said(node, "another program holds its write lock", "store")
             until(lambda: not alive(overdue.pid), "the time limit")
         assert {node.client.wait(job.id).exit_code for job, _ in ending} == {7}
-        assert patient.call("Status")["pid"] == daemon
+        assert patient.call("Status")["pid"] == daemon and node.client.wait(overdue.id).state == "timeout"
     assert_recovers(node)
 
 
@@ -252,6 +254,23 @@ def damaged_store(node, size, watch):
     assert node.client.wait(job.id).exit_code == 7
 
 
+def destroyed_table(node, size, watch):
+    """No job's row is left, and all the other tables still name them."""
+    job, release = node.start().gated()
+    with outsider(node, "PRAGMA wal_checkpoint(TRUNCATE)"):
+        pass
+    with contextlib.closing(sqlite3.connect(node.dir / "state/instar.db")) as store:
+        (page,) = store.execute("SELECT rootpage FROM sqlite_master WHERE name = 'jobs'").fetchone()
+    with watch():
+        with open(node.dir / "state/instar.db", "r+b") as file:
+            file.seek((page - 1) * 4096)
+            file.write(bytes(4096))
+        assert node.finished("exit 3").exit_code == 3
+        until(lambda: node.status().jobs["running"] == 1)
+    release()
+    assert node.client.wait(job.id).exit_code == 7
+
+
 def outside_reader(node, size, watch):
     node.start().client.drain()
     log = node.dir / "state/instar.db-wal"
@@ -304,6 +323,7 @@ SCENARIOS = [
     swept_files,
     deleted_state,
     damaged_store,
+    destroyed_table,
     outside_reader,
     bad_records,
 ]

@@ -90,7 +90,7 @@ class Control:
         # It has a commit of its own, which may fail: a signal ends a job also when nothing can be recorded.
         with contextlib.suppress(StoreUnwritable), store.transaction():
             if request.key:
-                store.keys.make_room("Signal", id)
+                store.keys.make_room(call.caller.uid, "Signal")
                 store.keys.record(call.caller.uid, "Signal", request.key, request, id)
         tasks.begin(call, [each.job.id for each in targets])
 

@@ -72,8 +72,9 @@ class Overview:
 
     def doctor(self, call: Call, request: m.Nothing) -> m.Diagnosis | Wait:
         if not call.progress:
-            call.progress["probed"] = self._health.probe()
-        if self._health.is_probing():
+            call.progress["probed"] = self._health.probe.start()
+        waited = self._health.probe.waited()
+        if waited is not None and waited < PROBLEM_SECONDS:
             trio.lowlevel.spawn_system_task(self._look_again_soon)
             return Wait(_PROBED)
         return self._diagnosis()

@@ -14,7 +14,9 @@ from instard.worker import Slice
 
 def prune(store: Store, call: Call, request: m.PruneRequest) -> m.Pruned | More:
     if bool(request.ids) == (request.older_than_seconds is not None) or (request.ids and request.user):
-        raise refusal("InvalidRequest", "name the jobs to prune, or give --older-than, which may be 0")
+        raise refusal("InvalidRequest", "either name the jobs to prune, or give --older-than, which may be 0")
+    if request.user not in (None, call.caller.name, str(call.caller.uid)):
+        call.caller.require_admin("prune the jobs of another user")
     progress, share = call.progress, Slice()
     if not progress:
         for id in request.ids:

@@ -3,6 +3,7 @@
 import msgspec
 
 from instar import messages as m
+from instar._units import format_size
 from instard.api import inheritance, parts
 from instard.api.admission import admit, admit_step
 from instard.api.intake import HANDOFF_OVER, Intake
@@ -18,6 +19,8 @@ from instard.rpc.access import Caller
 from instard.rpc.calls import Call, Wait
 from instard.scheduler.loop import Scheduler
 from instard.store import Store, specs, topics
+
+_STEP_BYTES = 4096
 
 
 class Submission:
@@ -108,6 +111,10 @@ class Submission:
             raise refusal("LimitExceeded", f"{message}; see queue.max_unfinished")
         if job.parent and len(self._store.jobs.member_ids(job.parent)) >= caps.max_steps_per_job:
             message = f"job {job.parent} has {caps.max_steps_per_job} unfinished steps"
+            raise refusal("LimitExceeded", f"{message}; see queue.max_steps_per_job")
+        most = _STEP_BYTES * max(caps.max_steps_per_job, 512)  # Whatever happens to a job reads all of its steps.
+        if job.parent and self._store.jobs.member_bytes(job.parent) > most:
+            message = f"the unfinished steps of job {job.parent} have over {format_size(most)} of commands"
             raise refusal("LimitExceeded", f"{message}; see queue.max_steps_per_job")
 
 

@@ -7,7 +7,7 @@ from instard.rpc.calls import Call, More
 from instard.store import Store
 from instard.worker import Slice
 
-AT_ONCE = 64  # Up to so many tasks take one step, and so one commit.
+_SECONDS = 0.04  # Longer than most slices, so that a few dozen tasks take one step, and so one commit.
 _LEFT = "tasks_left"  # In a call's progress.
 
 
@@ -21,9 +21,8 @@ def has_begun(call: Call) -> bool:
 
 def go_on(store: Store, call: Call, act: Callable[[Record], None]) -> More | None:
     """Returns None once all have been acted on."""
-    left, share, done = call.progress.get(_LEFT, []), Slice(), 0
-    while left and (done < AT_ONCE or not share.is_over()):
+    left, share = call.progress.get(_LEFT, []), Slice(_SECONDS)
+    while left and not share.is_over():
         if record := store.jobs.get(left.pop()):
             act(record)
-        done += 1
     return More([], outlives_peer=True) if left else None

@@ -79,10 +79,11 @@ class Loop:
                     self._varlink.write(caller)
                 for worker in self._not_before:
                     self._work_if_due(worker)
-        except NotNow as error:
-            self._put_off(callers, error)
-        except StoreError:
-            self._commit_each_alone(callers)
+        except StoreError as error:
+            if isinstance(error, NotNow) or self._store.doubt:
+                self._put_off(callers, error)
+            else:
+                self._commit_each_alone(callers)
         else:
             if not self._store.trouble and not self._store.doubt:
                 self._blocked_since = None
@@ -92,7 +93,7 @@ class Loop:
             self._store.on_rollback(worker.alarm.ring)
             worker.work()
 
-    def _put_off(self, callers: list[Connection], error: NotNow) -> None:
+    def _put_off(self, callers: list[Connection], error: StoreError) -> None:
         """A caller that gets no answer takes its step again."""
         now = time.monotonic()
         self._blocked_since = self._blocked_since or now
@@ -123,4 +124,5 @@ class Loop:
                 self._not_before[worker] = time.monotonic() + _SOON_SECONDS
             except StoreError as error:
                 self._not_before[worker] = time.monotonic() + _RETRY_SECONDS
+                self._store.last_failure = str(error), time.monotonic()
                 worker.on_failure(error)

@@ -119,7 +119,7 @@ def _start(boot: dict[str, object], *, detach: bool) -> int:
         files.write_pidfile(run_dir)
         state, code = State.fresh(boot, files.listen(run_dir).detach(), locks, announce), FrontCode()
         with code.archive() as archive:  # There it needs a third less memory than here.
-            life.enter(state, Upgrade(code.python, archive, code.identity), ["instard", *sys.argv[1:]])
+            life.enter(state, Upgrade(code.python, archive, code.identity), sys.argv)
     finally:
         files.remove(run_dir)
     return 1

@@ -9,12 +9,13 @@ import msgspec
 from instar.errors import CallError
 from instard.config import model as config
 from instard.model import arrays, effects, lifecycle
-from instard.model.events import Amend, Event, FreezeTried, Resume, Suspend, Thawed
+from instard.model.events import Amend, AskStop, Event, FreezeTried, Resume, Suspend, Thawed
 from instard.model.job import Record, Spec
 from instard.model.transition import Surroundings
 from instard.runner import clock
 from instard.runner.actions import Runner
 from instard.store import BadRecord, Store, StoreError, topics
+from instard.worker import Slice
 
 
 class Jobs:
@@ -37,12 +38,30 @@ class Jobs:
             self._store.events.append(job)
         self._save(Record(msgspec.structs.replace(job, state="queued"), bars_downgrade=record.bars_downgrade), record)
 
-    def next_task(self, array: Record) -> Record:
-        """Moves the array's position on. That is saved when the task is started, with this `array`."""
-        task = arrays.take_next(array)
-        while self._store.jobs.has_row(task.job.id):  # It was cancelled before its turn.
-            task = arrays.take_next(array)
+    def next_task(self, array: Record) -> Record | None:
+        """Moves the array's position on. That is saved when the task is started, with this `array`.
+
+        With None, a slice went by in skipping tasks that were cancelled before their turn.
+        """
+        share = Slice()
+        while self._store.jobs.has_row((task := arrays.take_next(array)).job.id):
+            if share.is_over():
+                self._store.jobs.put(array, clock.now().wall)
+                return None
         return task
+
+    def catch_up(self, array: Record) -> None:
+        """Stops the tasks that the array's stop has not reached."""
+        assert array.stop
+        share, stop = Slice(), array.stop
+        for task in map(self._store.jobs.get, self._store.jobs.unstopped_member_ids(array.job.id)):
+            if task and not task.is_ending:
+                # A long grace must not get around a suspension or a time limit.
+                grace = min(stop.grace, self._settings.grace) if task.suspension or task.deadline else stop.grace
+                self.apply(task, AskStop(stop.final_state, stop.reason, grace), ticks=False)
+                if share.is_over():
+                    self._store.jobs.wake(array.job.id)
+                    return
 
     def next_step_id(self, job: Record) -> str:
         job.steps += 1

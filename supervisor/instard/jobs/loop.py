@@ -100,8 +100,10 @@ class JobLoop(Worker, Listener):
         for id, wake in self._store.jobs.earliest(_BATCH + 1):
             if wake > now or ticked == _BATCH or (ticked and share.is_over()):
                 self.alarm.set(wake)
-            else:
-                self._jobs.tell(id, events.Tick())
+            elif record := self._store.jobs.get(id):
+                self._jobs.apply(record, events.Tick())
+                if record.job.array and record.stop and not record.is_finished:
+                    self._jobs.catch_up(record)
                 ticked += 1
 
     def _put_back(self, answers: list[tuple[str, events.Event]], reports: list[Report]) -> None:

@@ -30,7 +30,8 @@ def set_aside_suspects(store: Store, jobs: Jobs, tree: str) -> list[Record]:
         store.jobs.put(record, clock.now().wall)
         stand_ins.append(record)
         log.error("job %s is set aside in the table bad_records, and is now %s: %s", id, record.job.state, why)
-        if kind == "job" and announced and announced.state == state:
+        may_have_barred = store.tallies.get("bar a downgrade", "") > 0
+        if kind == "job" and announced and announced.state == state and not may_have_barred:
             store.bookings.follow(before, record)
             store.queue.leave(id)
         else:
@@ -50,7 +51,8 @@ def _revive(store: Store, job: Job, tree: str) -> Record:
     gpus = [device for device, user in store.bookings.gpu_users().items() if user == job.id]
     number = len(store.jobs.earlier_runs(job.id)) + 1
     run = Run(number, clock.now().boot, tree, gpus, launched=job.pid is not None)
-    return Record(job, run, steps=0 if job.array else len(store.jobs.all_member_ids(job.id, -1)))
+    steps = 0 if job.array else len(store.jobs.all_member_ids(job.id, -1))
+    return Record(job, run, bars_downgrade=number > 1, steps=steps)
 
 
 def _judge(revived: Record, state: str, why: str, *, is_first_time: bool) -> Record:
@@ -63,7 +65,7 @@ def _judge(revived: Record, state: str, why: str, *, is_first_time: bool) -> Rec
         return record
     else:
         states.declare(job, "lost", f"its record was bad, and is set aside: {why}")
-    job.finished_at = job.finished_at or clock.now().wall
+    job.finished_at, record.bars_downgrade = job.finished_at or clock.now().wall, False
     return record
 
 

@@ -3,7 +3,9 @@
 A log is deleted before the commit. On a full disk that makes the room for it, and a crash in between leaks nothing.
 """
 
+import functools
 import logging
+import os
 import time
 
 from instar.messages import Job
@@ -11,7 +13,8 @@ from instard.config import model
 from instard.jobs.room import Room
 from instard.keeper import logs
 from instard.logs.log import Log, folder_of
-from instard.store import Store, charges
+from instard.runner.disk import Probe
+from instard.store import Store, StoreError, charges
 from instard.worker import Alarm, Slice, Worker
 
 log = logging.getLogger(__name__)
@@ -76,7 +79,7 @@ class Retention(Worker):
             if rest > 0:
                 continue
             if what == charges.LOGS:
-                logs.delete(folder_of(store.state_dir, id))
+                _delete_log(folder_of(store.state_dir, id))
                 store.charges.drop_log(id)
             else:
                 prune(store, id, share)
@@ -115,7 +118,7 @@ def _delete(store: Store, id: str, share: Slice) -> bool:
     if record.job.service:
         _delete_log_of_service(store, record.job.service, record.job)
     else:
-        logs.delete(folder_of(store.state_dir, id))
+        _delete_log(folder_of(store.state_dir, id))
     store.bulk.keep_for_events(record.job)
     store.jobs.delete(id)
     store.keys.forget(id)
@@ -130,4 +133,17 @@ def _delete_log_of_service(store: Store, service: str, instance: Job) -> None:
     output = Log(store.state_dir, service)
     latest_first, _ = output.before(output.end())
     if not latest_first or latest_first[0].at <= (instance.finished_at or 0) + 1:
-        logs.delete(output.folder)
+        _delete_log(output.folder)
+
+
+def _delete_log(folder: str) -> None:
+    """Raises StoreError rather than block the loop on a disk that is frozen."""
+    if os.path.isdir(folder):
+        if stuck := _probe_of(os.path.dirname(folder)).ask():
+            raise StoreError(f"{stuck} is frozen or does not answer")
+        logs.delete(folder)
+
+
+@functools.cache
+def _probe_of(folder: str) -> Probe:
+    return Probe([folder])

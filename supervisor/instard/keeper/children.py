@@ -107,9 +107,9 @@ class Children:
         child |= {
             key: launch[key] for key in ("log", "index", "cap", "hold", "note", "owner") if launch.get(key) is not None
         }
-        if "log" in child:
-            child["log_start"] = self.outputs.writer(child["log"]).end
         try:
+            if "log" in child:
+                child["log_start"] = self.outputs.writer(child["log"]).end
             with contextlib.ExitStack() as childs_fds:
                 stdio = self._open_stdio(child, launch, childs_fds) + self.sockets.open_for(child, launch, childs_fds)
                 pid, ours = self._forker.fork(launch, cgroups, stdio)

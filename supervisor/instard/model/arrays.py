@@ -13,6 +13,7 @@ from instard.model.job import Record
 from instard.model.states import move
 from instard.model.transition import Transition
 
+_CATCH_UP_SECONDS = 1.0  # A stop goes to the tasks in slices, and a crash can cut that short.
 MAX_TASKS = 1_000_000
 _SUMMED = ("cpu_seconds", "memory_bytes", "cache_bytes", "read_bytes", "write_bytes", "oom_kills")
 
@@ -172,6 +173,7 @@ def settle(transition: Transition, event: events.Tick) -> None:
         _finish(transition, counts)
     elif array.stop:
         transition.move("stopping", array.stop.reason)
+        transition.wake_by(now.mono + _CATCH_UP_SECONDS)
     elif array.suspension:
         transition.move("suspended", f"suspended by {array.suspension.user}")
     else:

@@ -5,7 +5,7 @@ import signal
 
 import msgspec
 
-from instar._units import format_size
+from instar._units import format_duration, format_size
 from instar.messages import Usage
 from instard.model.clock import Now
 from instard.model.job import Exit, Record
@@ -36,6 +36,9 @@ def judge(record: Record, boot: str) -> tuple[str, str]:
     if status is None:
         cause = "the machine restarted" if run.boot != boot else "its keeper was killed"
         return "lost", f"{cause} while it ran, so its exit status is unknown"
+    if status == signal.SIGKILL and run.exit and record.deadline and run.exit.mono >= record.deadline:
+        # The store could not be written, so the job was killed with no stop on record.
+        return "timeout", f"reached its time limit of {format_duration(job.time_seconds or 0)}"
     if os.WIFSIGNALED(status):
         return "failed", f"killed by {signal_name(os.WTERMSIG(status))}"
     code = os.WEXITSTATUS(status)

@@ -177,6 +177,8 @@ class Server:
         if state.protocol == "http":
             self._scrapers[fd] = connection
         self._watch(connection)
+        if state.unsent:  # Anything else is counted when it is served.
+            self.buffers.count(connection, connection.size)
         if state.call or state.unread or state.ended or state.closing:
             self._schedule(connection)
 

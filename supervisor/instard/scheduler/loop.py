@@ -55,11 +55,10 @@ class Scheduler(Worker):
         for number in starts:
             record = self._store.jobs.get(str(number))
             assert record
-            if record.job.array:
-                self.start(self._jobs.next_task(record), array=record)
-            else:
-                self.start(record)
-            if share.is_over():
+            job = self._jobs.next_task(record) if record.job.array else record
+            if job:
+                self.start(job, array=record if record.job.array else None)
+            if job is None or share.is_over():
                 return
         # The starts have rung the alarm, but they make room for nobody.
         if len(starts) < _BATCH and not misfits and not is_unparking:

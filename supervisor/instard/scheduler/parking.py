@@ -23,7 +23,8 @@ class Parking:
     def park(self, misfits: list[Entry]) -> None:
         for entry in misfits:
             self._store.queue.park(entry)
-            self._may_have_any = True
+            if not self._may_have_any:  # Then we have not followed the node either.
+                self.look_again()
 
     def let_back(self) -> bool:
         """Returns whether there are more to look at."""

@@ -4,6 +4,8 @@ A task keeps the whole until it has a process, because the first release would l
 shows an abridged job as it is.
 """
 
+from collections.abc import Sized
+
 import msgspec
 from msgspec import Struct
 
@@ -11,9 +13,10 @@ from instar.messages import Job
 from instard.store.bodies import encode
 from instard.store.database import Database
 
-SMALL_BYTES = 2048  # A body up to this size is stored as it is.
+SMALL_BYTES = 1024  # Up to this size, a command and the like are stored as they are.
 ABRIDGED = "... (abridged)"
-_SMALL_FIELD_BYTES = 512
+_CUT = "... (cut)"
+_SMALL_FIELD_BYTES = 256
 _REMAINS_BYTES = 16 << 10
 _CACHED = 8
 
@@ -34,11 +37,27 @@ class _Row(Struct):
 
 
 def abridge(job: Job) -> Job:
-    blank = msgspec.structs.asdict(_Bulk([]))
-    large = {name: empty for name, empty in blank.items() if len(encode(getattr(job, name))) > _SMALL_FIELD_BYTES}
-    if not large:
+    """The job itself, unless it is large."""
+    fields = job.command, job.labels, job.after_any, job.after_ok, job.cwd, job.nodes
+    if len(job.command) <= SMALL_BYTES and len(encode(fields)) <= SMALL_BYTES:
         return job
+    blank = msgspec.structs.asdict(_Bulk([]))
+    large = {name: empty for name, empty in blank.items() if _is_over(getattr(job, name) or "", _SMALL_FIELD_BYTES)}
     return msgspec.structs.replace(job, **large | {"command": [job.name, ABRIDGED]})
+
+
+def _is_over(value: Sized, size: int) -> bool:
+    return len(value) > size or len(encode(value)) > size
+
+
+def for_an_event(job: Job) -> Job:
+    """Abridged. The paths of its output differ by task, so a very long one is cut for good."""
+    job = abridge(job)
+    if job.error or job.output:
+        paths = {"output": job.output or "", "error": job.error or ""}
+        cut = {name: path[:100] + _CUT for name, path in paths.items() if _is_over(path, SMALL_BYTES)}
+        job = msgspec.structs.replace(job, **cut)
+    return job
 
 
 class Bulk:

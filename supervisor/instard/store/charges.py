@@ -5,7 +5,7 @@ Triggers keep the sums, and so keep them right also when an older release finish
 
 from instard.model.job import Record
 from instard.store.bodies import encode
-from instard.store.bulk import SMALL_BYTES
+from instard.store.bulk import abridge
 from instard.store.database import Database
 from instard.store.tallies import Tallies
 
@@ -19,7 +19,7 @@ def size_of(record: Record, tasks: int) -> int:
     """An estimate of its rows, with those of so many tasks."""
     job = record.job
     own = len(encode(job))
-    task = min(own, SMALL_BYTES + len(job.output or "") + len(job.error or ""))
+    task = len(encode(abridge(job))) if tasks else 0
     return own + _ROW_BYTES + tasks * (task + _ROW_BYTES // 2) + _WAIT_BYTES * len(job.after_any + job.after_ok)
 
 
@@ -36,8 +36,9 @@ class Charges:
         )
 
     def settle(self, array: Record) -> None:
-        """The tasks that never started have no rows."""
-        self._db.write("UPDATE charges SET size = ? WHERE job = ?", size_of(array, array.position), array.job.id)
+        """The tasks that were cancelled with it before they started have no rows."""
+        tasks = self._db.value("SELECT count(*) FROM jobs WHERE parent = ?", array.job.id)
+        self._db.write("UPDATE charges SET size = ? WHERE job = ?", size_of(array, tasks), array.job.id)
 
     def add_log(self, record: Record, size: int, now: float) -> None:
         sql = "INSERT OR IGNORE INTO kept_logs (job, uid, size, ended) VALUES (?, ?, ?, ?)"

@@ -5,6 +5,7 @@ import fcntl
 import functools
 import io
 import logging
+import math
 import os
 import sqlite3
 import threading
@@ -58,12 +59,14 @@ class Database:
         self.files: Files | None = None  # From the first time that it is the writer.
         self.trouble: str | None = None  # Why the last write failed.
         self.doubt: str | None = None  # Why nothing is written until the store has been checked.
+        self.last_failure = "", -math.inf  # Of a worker, and when. It tries again each second.
         self.suspects: dict[str, str] = {}  # What each bad record raised, by the id of its job.
         self.has_stale_secrets = False  # In the write-ahead log.
         self.on_alarm: Callable[[], None] = lambda: None  # For news of `trouble`, `doubt` or `suspects`.
         self._syncs = False
         self._lock: io.FileIO | None = None
         self._reading = threading.local()
+        self._aside_lock = threading.Lock()
         self._effects: list[Callable[[], object]] = []
         self._undos: list[Callable[[], object]] = []
         self.before_commit: Callable[[], None] = lambda: None
@@ -97,13 +100,14 @@ class Database:
 
     def reopen(self) -> None:
         """The path names another file now."""
-        self.connection.close()
-        self._aside.close()
-        if self.files:
-            self.files.close()
-        self.files = self.doubt = self.trouble = None
-        self._connect()
-        self._begin_to_write()
+        with self._aside_lock:
+            self.connection.close()
+            self._aside.close()
+            if self.files:
+                self.files.close()
+            self.files = self.doubt = self.trouble = None
+            self._connect()
+            self._begin_to_write()
 
     def _notice_loss(self) -> None:
         """Before SQLite opens it, which would delete the write-ahead log of an empty file."""
@@ -188,12 +192,13 @@ class Database:
     @contextlib.contextmanager
     def reading_aside(self) -> Iterator[None]:
         """For one other thread, which then reads what was last committed."""
-        self._reading.connection = self._aside
-        self._aside.execute("BEGIN")
-        try:
-            yield
-        finally:
-            self._aside.rollback()
+        with self._aside_lock:
+            self._reading.connection = self._aside
+            self._aside.execute("BEGIN")
+            try:
+                yield
+            finally:
+                self._aside.rollback()
 
     @property
     def is_reading_aside(self) -> bool:

@@ -7,7 +7,7 @@ import msgspec
 from instar.messages import Attempt, Event, Job
 from instard.store import topics
 from instard.store.bodies import encode
-from instard.store.bulk import ABRIDGED, SMALL_BYTES, Bulk, abridge
+from instard.store.bulk import ABRIDGED, Bulk, for_an_event
 from instard.store.database import Database
 
 KEPT = 100_000
@@ -27,14 +27,10 @@ class EventLog:
         self._db.on_rollback(self._forget_last)
         self._last = cursor
         if isinstance(subject, Job):
-            uid, event = subject.uid, Event(cursor, "job", time.time(), job=subject)
+            uid, event = subject.uid, Event(cursor, "job", time.time(), job=for_an_event(subject))
         else:
             uid, event = None, Event(cursor, "reconfigure", time.time(), reconfigure=subject)
-        body = encode(event)
-        if event.job and len(body) > SMALL_BYTES:
-            event.job = abridge(event.job)
-            body = encode(event)
-        self._db.write("INSERT INTO events (cursor, uid, body) VALUES (?, ?, ?)", cursor, uid, body)
+        self._db.write("INSERT INTO events (cursor, uid, body) VALUES (?, ?, ?)", cursor, uid, encode(event))
         if cursor % _PRUNE_EVERY == 0:
             self._db.write("DELETE FROM events WHERE cursor <= ?", cursor - KEPT)
             self._bulk.drop_remains(cursor - KEPT)

@@ -37,8 +37,7 @@ class Files:
         self._paths = path, f"{path}-wal"
         self._files = [open(each, "r+b", buffering=0) for each in self._paths]  # noqa: SIM115
         self._inodes = [os.fstat(each.fileno()).st_ino for each in self._files]
-        self._marks = self._look()
-        self._room = 0
+        self._marks: list[_Mark] = [(0, 0, 0)] * 2  # Until the first `note`.
 
     def _look(self) -> list[_Mark]:
         return [_mark(self._paths[0]), _mark(self._paths[1])]
@@ -58,14 +57,13 @@ class Files:
         return self._look() == self._marks and [self._marks[0][0], self._marks[1][0]] == self._inodes
 
     def note(self) -> None:
-        self._marks = self._look()
-        if self._marks[0][1] + _SPARE_BYTES // 2 > self._room:
+        before, self._marks = self._marks, self._look()
+        if before[0] != self._marks[0]:  # Each checkpoint truncates the file, which frees what lies beyond its end.
             self.reserve()
 
     def reserve(self) -> None:
         """Blocks beyond the end of each file are ours, whoever fills the disk. Not every file system can do that."""
         size = os.fstat(self._files[0].fileno()).st_size
-        self._room = size + _SPARE_BYTES
         with contextlib.suppress(OSError):
             linux.reserve_blocks(self._files[1].fileno(), 0, WAL_BYTES)
             linux.reserve_blocks(self._files[0].fileno(), size, _SPARE_BYTES)

@@ -12,7 +12,7 @@ from instard.model import arrays
 from instard.model.clock import AT_ONCE
 from instard.model.job import Record
 from instard.store.bodies import decode_record, encode, encode_record
-from instard.store.bulk import ABRIDGED, SMALL_BYTES, Bulk, abridge
+from instard.store.bulk import ABRIDGED, Bulk, abridge
 from instard.store.database import BadRecord, Database
 from instard.store.tallies import Tallies
 from instard.worker import Alarm
@@ -53,9 +53,8 @@ class JobTable:
         """Only the row. `now` is Unix time."""
         job, chain = record.job, record.run.chain
         finished_at = now if record.is_finished else None
-        body = encode_record(record)
-        if len(body) > SMALL_BYTES and job.array_index is not None and (job.pid or finished_at):
-            body = encode_record(msgspec.structs.replace(record, job=abridge(job)))
+        may_abridge = job.array_index is not None and (job.pid or finished_at)
+        body = encode_record(msgspec.structs.replace(record, job=abridge(job)) if may_abridge else record)
         row = (job.state, chain.child if chain else None, record.wake, finished_at, body, job.id)
         update = "UPDATE jobs SET state = ?, hook = ?, wake_at = ?, finished_at = ?, body = ? WHERE id = ?"
         if not self._db.write(update, *row).rowcount:  # Most rows exist, and for those an upsert is slower.
@@ -97,6 +96,13 @@ class JobTable:
     def member_ids(self, id: str) -> list[str]:
         """As `members`. For the name of a service, its unfinished instances."""
         return [id for (id,) in self._db.rows("SELECT id FROM jobs WHERE parent = ? AND finished_at IS NULL", id)]
+
+    def unstopped_member_ids(self, id: str) -> list[str]:
+        sql = "SELECT id FROM jobs WHERE parent = ? AND finished_at IS NULL AND state != 'stopping'"
+        return [id for (id,) in self._db.rows(sql, id)]
+
+    def member_bytes(self, id: str) -> int:
+        return int(self._db.value("SELECT total(length(body)) FROM jobs WHERE parent = ? AND finished_at IS NULL", id))
 
     def steps(self, record: Record) -> list[Record]:
         return self.members(record.job.id) if record.steps else []

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import random
 
 import msgspec
 from msgspec import Struct
@@ -11,7 +12,7 @@ from instard.store.database import Database
 
 # The first release counts these also where they have their defaults.
 _ALWAYS_COUNTED = ("umask", "nice", "hold_seconds")
-_KEPT_FOR_EACH_JOB = 1000
+KEPT_FOR_EACH_USER = 5000
 
 
 class RetryKeys:
@@ -39,11 +40,12 @@ class RetryKeys:
             sql = "REPLACE INTO retry_keys (uid, method, key, digest, result) VALUES (?, ?, ?, ?, ?)"
             self._db.write(sql, uid, method, key, _digest(request), result)
 
-    def make_room(self, method: str, result: str) -> None:
-        """For a method that can be called any number of times on one job. One of its keys goes, whichever."""
-        sql = """DELETE FROM retry_keys WHERE (uid, method, key) IN
-                 (SELECT uid, method, key FROM retry_keys WHERE result = ? AND method = ? LIMIT 1 OFFSET ?)"""
-        self._db.write(sql, result, method, _KEPT_FOR_EACH_JOB - 1)
+    def make_room(self, uid: int, method: str) -> None:
+        """For a method that can be called any number of times on one job. One of that user's keys goes, whichever."""
+        which = "FROM retry_keys WHERE uid = ?1 AND method = ?2"
+        if self._db.value(f"SELECT count(*) {which}", uid, method) >= KEPT_FOR_EACH_USER:
+            sql = f"DELETE {which} AND key = (SELECT key {which} LIMIT 1 OFFSET ?3)"
+            self._db.write(sql, uid, method, random.randrange(KEPT_FOR_EACH_USER))
 
     def forget(self, result: str) -> None:
         self._db.write("DELETE FROM retry_keys WHERE result = ?", result)

@@ -50,6 +50,9 @@ class Repairs:
                OR name GLOB 'booked by *' OR name = 'logs of finished jobs'""",
             "DELETE FROM gpus",
             "DELETE FROM queue",
+            "DELETE FROM specs WHERE id NOT IN (SELECT id FROM jobs)",
+            "DELETE FROM environment_users WHERE id NOT IN (SELECT id FROM jobs)",
+            "DELETE FROM runs WHERE job NOT IN (SELECT id FROM jobs)",
             "DELETE FROM charges WHERE job NOT IN (SELECT id FROM jobs)",
             "DELETE FROM tallies WHERE name GLOB 'stored*'",
             """INSERT INTO tallies (name, label, value)

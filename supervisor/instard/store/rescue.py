@@ -1,6 +1,7 @@
 """Copying what can still be read of a store that is damaged or deleted, through a connection that has it open."""
 
 import contextlib
+import math
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 from instard.store.schema import SCHEMA, VERSION
 
-_PROBES = 1_000_000
+_MISSES = 1000
 
 
 def is_sound(path: str) -> bool:
@@ -76,11 +77,14 @@ def _until_damage(source: sqlite3.Connection, query: str, *parameters: object) -
 
 
 def _around_damage(source: sqlite3.Connection, query: str) -> Iterator[Any]:
-    """From the first row to the damage, then each number by itself, up to the last row."""
-    last = 0
-    for row in _until_damage(source, f"{query} ORDER BY rowid"):
-        last = row[0]
-        yield row
-    highest = next(_until_damage(source, f"{query} ORDER BY rowid DESC LIMIT 1"), [last + _PROBES // 10])[0]
-    for number in range(max(last + 1, highest - _PROBES), highest + 1):
-        yield from _until_damage(source, f"{query} WHERE rowid = ?", number)
+    """After each damaged page, it looks for the next row that can be reached, in steps that grow."""
+    number, misses = 0, 0
+    while misses < _MISSES:
+        try:
+            for row in source.execute(f"{query} WHERE rowid > ? ORDER BY rowid", (number,)):
+                number, misses = row[0], 0
+                yield row
+            return
+        except (sqlite3.DatabaseError, UnicodeDecodeError):
+            misses += 1
+            number += math.ceil(1.02**misses) if misses > _MISSES // 10 else 1

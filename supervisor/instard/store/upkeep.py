@@ -8,6 +8,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 
+from instard import linux
 from instard.store import rescue
 from instard.store.database import Database
 from instard.store.files import WAL_BYTES, set_aside
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _TRIM_SECONDS = 5.0
+_ROOMY_BYTES = 64 << 20
 
 
 class Upkeep:
@@ -63,7 +65,10 @@ class Upkeep:
         """An outside reader makes it grow, and it still has the environments of jobs that have ended."""
         db, self._trim_at = self._db, math.inf
         assert db.files
-        if db.look():
+        size, free = linux.disk_space(db.state_dir)
+        if free < min(size // 8, _ROOMY_BYTES):  # Whoever is filling the disk would take the blocks that we free.
+            self._trim_at = time.monotonic() + _TRIM_SECONDS
+        elif db.look():
             is_blocked = db.value("PRAGMA wal_checkpoint(TRUNCATE)")
             db.has_stale_secrets &= bool(is_blocked)
             db.files.reserve()
