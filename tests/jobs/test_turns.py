@@ -116,3 +116,13 @@ def test_a_deadline_and_a_small_crowd_do_not_wait_for_a_large_crowd(node):
     node.restart()
     node.settle()
     assert {node.record(id).job.state for id in crowd} == {"cancelled"}
+
+
+@pytest.mark.parametrize(("seconds", "state"), [(4, "failed"), (20, "timeout")])
+def test_a_kill_past_the_time_limit_is_a_timeout_also_with_no_stop_on_record(node, seconds, state):
+    job = started(node, time_seconds=5)
+    node.machine.mono += seconds
+    node.machine.end(job, 9)
+    node.restart()
+    node.settle()
+    assert node.record(job).job.state == state

@@ -236,7 +236,7 @@ case(again, TICK, P.QUEUED, [do.Forget, do.KeepRun], run__number=2, run__exit=No
 case(at(P.ARRAY), task("starting", "queued"), job__array__counts={"queued": 1, "running": 1})
 case(at(P.ARRAY), CANCEL, asks=[do.CancelUnstarted, do.TellMembers], job__array__counts={"cancelled": 2})
 case(at(P.ARRAY, task("starting", "queued")), TICK, job__state="running", began=("boot", BEGAN))
-case(at(P.ARRAY, task("starting", "queued"), CANCEL), TICK, job__state="stopping")
+case(at(P.ARRAY, task("starting", "queued"), CANCEL), TICK, wake=BEGAN + 1, job__state="stopping")
 last = at(P.ARRAY, *[task("starting", "queued")] * 2, task("failed", "running"))
 last.only(task("failed", "running"))
 case(last, TICK, P.FINISHED, job__state="failed", job__reason="2 failed; the first that did not succeed is 1_0")

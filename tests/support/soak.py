@@ -247,7 +247,9 @@ def main(handoffs=2000, seed=1):
     try:
         run = soak(node, int(handoffs), int(seed))
         print(f"seed {seed}: the model held for {time.monotonic() - began:.0f} s through {dict(run.done)}")
-        (node.dir / "log").write_text("".join(line for line in node.log().splitlines(True) if "]: crashed:" in line))
+        (node.dir / "log").write_text(
+            "".join(line for line in node.log().splitlines(True) if "]: crashed:" in line or "is bad" in line)
+        )
     finally:
         node.close()
 

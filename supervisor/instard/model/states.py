@@ -8,7 +8,7 @@ STARTED_STATES = ("starting", "running", "suspended", "stopping")
 JOB_MOVES: dict[str, tuple[str, ...]] = {
     "queued": ("starting", "cancelled", "failed"),
     "starting": ("running", "stopping", "failed", "oom", "lost"),
-    "running": ("suspended", "stopping", "succeeded", "failed", "oom", "lost"),
+    "running": ("suspended", "stopping", "succeeded", "failed", "timeout", "oom", "lost"),
     "suspended": ("running", "stopping"),
     "stopping": ("queued", *FINAL_STATES),
 }

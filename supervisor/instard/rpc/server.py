@@ -29,7 +29,7 @@ from instard.worker import SLICE_SECONDS, Slice
 log = logging.getLogger(__name__)
 
 LAST_SECONDS = 0.5  # For the replies that are due when the daemon exits.
-_ACCEPT_SECONDS = 0.025  # More than a slice, as an admin's connection waits in the same line as everyone's.
+_ACCEPT_SECONDS = 0.06  # More than a slice, as an admin's connection waits in the same line as everyone's.
 _MAX_SCRAPERS = 64
 _MAX_UNSENT = 1 << 16  # Beyond this, a client's calls wait until it reads.
 
@@ -99,7 +99,7 @@ class Server:
 
     def poll(self) -> None:
         """Accept, and note who has sent something. That is read in the sender's own turn."""
-        for fd, events in self._epoll.poll(0):
+        for fd, events in self._epoll.poll(0, len(self._connections) + len(self._accepting) + 1):
             if connection := self._connections.get(fd):
                 self._on_events(connection, events)
             elif fd in self._accepting:
