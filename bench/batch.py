@@ -17,7 +17,8 @@ from tests.support.harness import USABLE
 TASKS, AT_ONCE, ROUNDS, QUEUED = 1000, 8, 5, 100_000
 BACKENDS = [name for name in USABLE if name != "none"]
 FEED_TSP = f"i=0; while [ $i -lt {TASKS} ]; do tsp /bin/true; i=$((i + 1)); done; tsp -w; tsp -C"
-# Its wheel has no command line, so this goes through its Python API, with its server in the same process.
+# Its wheel has no command line, so this goes through its Python API, with its server in the same process. Its own
+# wait looks only once a second, so a last task says when all have succeeded.
 HYPERQUEUE = f"""
 import sys
 from hyperqueue import Job, LocalCluster
@@ -26,9 +27,9 @@ with LocalCluster(worker_config=WorkerConfig(cores={AT_ONCE})) as cluster:
     client = cluster.client()
     for _ in sys.stdin:
         job = Job()
-        for _ in range({TASKS}):
-            job.program(["/bin/true"])
-        print(client.wait_for_jobs([client.submit(job)]), flush=True)
+        tasks = [job.program(["/bin/true"]) for _ in range({TASKS})]
+        job.program(["sh", "-c", "echo >done"], deps=tasks)
+        client.submit(job)
 """
 
 
@@ -56,15 +57,15 @@ def spooler():
 
 @contextlib.contextmanager
 def hyperqueue():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "text": True}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", HYPERQUEUE]
         with subprocess.Popen(command, cwd=folder, env={**os.environ, "TMPDIR": folder}, **pipes) as peer:
 
             def run():
                 print(file=peer.stdin, flush=True)
-                if peer.stdout.readline() != "True\n":
-                    raise RuntimeError("HyperQueue has failed")
+                rig.until(Path(folder, "done").exists)
+                Path(folder, "done").unlink()
 
             yield run
 

@@ -141,10 +141,10 @@ def _check_warning(job: Job) -> None:
 def _check_text(request: SubmitRequest) -> None:
     env = request.base_env | request.env
     paths = [path for path in (request.cwd, request.output, request.error) if path is not None]
-    for text in (*request.command, *paths, *env, *env.values()):
-        if "\0" in text and b"\0" in from_wire(text):
-            raise refusal("InvalidRequest", "arguments, paths and the environment cannot hold a NUL character")
-    if sum(len(from_wire(argument)) + 1 for argument in request.command) > MAX_COMMAND_BYTES:
+    # There can be 500,000 of them, so they are joined, by a character that is no part of an escape.
+    if b"\0" in from_wire(" ".join([*request.command, *paths, *env, *env.values()])):
+        raise refusal("InvalidRequest", "arguments, paths and the environment cannot hold a NUL character")
+    if len(from_wire(" ".join(request.command))) + 1 > MAX_COMMAND_BYTES:
         raise refusal("LimitExceeded", "a command is at most 256 KiB; put it in a script")
     if not request.command[0]:
         raise refusal("InvalidRequest", "the command is empty")

@@ -29,6 +29,7 @@ from instard.stderr import say
 from instard.store import DamagedStore, Store, set_aside
 
 log = logging.getLogger(__name__)
+_OBJECTS_PER_COLLECTION = 5000  # With the usual 700, most of the time for a large request goes to collections.
 _PATIENCE_SECONDS = 120.0
 _AFTER_DAMAGE = "restore a backup, or start again without it: running jobs are found, the queue and history are lost"
 
@@ -148,6 +149,7 @@ async def _assemble(boot: Boot, sources: Sources | None, store: Store, nursery: 
     gc.collect()
     linux.release_free_memory()
     gc.freeze()  # So that no collection walks all that we imported, least of all during a pause.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     gc.enable()
     nursery.start_soon(daemon.front.watch)
     await nursery.start(_receive_signals, daemon)

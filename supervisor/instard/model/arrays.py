@@ -1,6 +1,7 @@
 """Arrays. A task gets a record only when it leaves the queue, so a big array costs no more."""
 
 import functools
+import itertools
 import re
 
 import msgspec
@@ -26,7 +27,8 @@ def parse(text: str, default_limit: int) -> ArraySummary:
     tasks = sum(map(len, spans))
     if tasks > MAX_TASKS:
         raise refusal("LimitExceeded", f"an array has at most {MAX_TASKS} tasks, not {tasks}")
-    if len(spans) > 1 and len(set[int]().union(*spans)) != tasks:
+    may_overlap = any(a.stop > b.start for a, b in itertools.pairwise(sorted(spans, key=lambda span: span.start)))
+    if may_overlap and len(set[int]().union(*spans)) != tasks:
         raise refusal("InvalidRequest", "the array names an index twice")
     return ArraySummary(indices, int(limit or default_limit), tasks, {"queued": tasks})
 

@@ -64,7 +64,7 @@ class Launches:
         groups = self._own_groups.get(job.uid, {}) if spec.gid is None else {"gid": spec.gid, "groups": spec.groups}
         return {
             "id": ids.child_of(record),
-            "argv": [*wrapper, *map(_native, job.command)],
+            "argv": [*wrapper, *(map(_native, job.command) if "\0" in "".join(job.command) else job.command)],
             "env": {_native(name): _native(value) for name, value in _environment(record, spec).items()},
             "cwd": job.cwd and _native(job.cwd),
             "output": job.output and _native(job.output),
