@@ -48,3 +48,13 @@ def test_on_a_full_disk_the_store_keeps_its_blocks_from_a_job_that_goes_on_writi
         time.sleep(6)  # The write-ahead log is emptied 5 s after a job ends, if at all.
         assert (disk.path / "instar.db-wal").stat().st_blocks * 512 >= 5 << 20
         assert [idle.client.wait(idle.client.cancel(job.id).id).state for job in (jobs[1], hog)] == ["cancelled"] * 2
+
+
+def test_a_shutdown_just_after_another_program_has_written_is_recorded(node):
+    job = node.running()
+    with node.raw() as raw:
+        with mishaps.outsider(node, "VACUUM"):
+            pass
+        assert raw.call("Shutdown", kill=True)["jobsLeft"] == 0
+    node.front.wait()
+    assert node.start().client.get_job(job.id).state == "cancelled"

@@ -83,8 +83,7 @@ class InstanceFiles:
 
     def mend(self) -> None:
         """Not during a handoff, whose successor already has the listener."""
-        if not self._store.look():
-            self._store.upkeep.work()  # Now, as a reconfigure may be about to write.
+        self._store.upkeep.check_now()
         is_unreachable = self._is_unreachable()
         if not is_unreachable and all(map(os.path.exists, self._fronts)):
             return

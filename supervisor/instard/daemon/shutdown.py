@@ -51,6 +51,7 @@ class WorkEnder:
         await self._end(_KILL_GRACE_SECONDS, [_KILL_GRACE_SECONDS] * len(self._config.services), queued_too=True)
 
     async def _end(self, grace: float, service_graces: list[float], *, queued_too: bool) -> None:
+        self._store.upkeep.check_now()
         try:
             self._services.halt(max(service_graces, default=grace))
             await self._cancel_jobs(grace, queued_too=queued_too)

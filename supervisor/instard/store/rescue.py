@@ -13,11 +13,14 @@ _MISSES = 1000
 
 
 def is_sound(path: str) -> bool:
-    """With a connection of its own, whose cache hides nothing. Raises OperationalError if it cannot tell."""
+    """With a connection of its own, whose cache hides nothing. Raises OperationalError if it cannot tell.
+
+    The quick check would pass an index that lacks a row, and the statement that found that would fail for ever.
+    """
     try:
         with contextlib.closing(sqlite3.connect(path)) as fresh:
             has_tables = fresh.execute("PRAGMA user_version").fetchone()[0] > 0
-            return has_tables and fresh.execute("PRAGMA quick_check(1)").fetchall() == [("ok",)]
+            return has_tables and fresh.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
     except sqlite3.OperationalError:
         raise
     except (sqlite3.DatabaseError, UnicodeDecodeError):

@@ -52,6 +52,11 @@ class Upkeep:
             db.trouble = getattr(error, "strerror", None) or str(error)
             self._retry_at = time.monotonic() + _RETRY_SECONDS
 
+    def check_now(self) -> None:
+        """For those who are about to write between turns, and would not try again."""
+        if not self._db.look():
+            self.work()
+
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
         """For work on all of the store, which cannot be cut into slices. The stand-in answers meanwhile."""
@@ -93,9 +98,8 @@ class Upkeep:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(db.path + suffix)
         os.replace(draft, db.path)
-        log.error(
-            "the store %s %s; wrote it anew, %s", db.path, fate, "whole" if torn is None else "as far as it can be read"
-        )
+        extent = "whole" if torn is None else "as far as it can be read"
+        log.error("the store %s %s; wrote it anew, %s", db.path, fate, extent)
         db.reopen()
         if torn is not None:
             self.on_loss(torn)
