@@ -81,8 +81,14 @@ def huge_commands(node, size, watch):
     assert node.json("ps", "--label", "no=match")["jobs"] == []
 
 
+def _room_for(size):
+    """At ten times the size, the default caps would refuse or prune the user's jobs."""
+    factor = max(round(size), 1)
+    return f'[store]\nmax_size_per_user = "{factor}G"\n[retention]\njobs = {10_000 * factor}\n'
+
+
 def crowd_of_waits(node, size, watch):
-    node.configure(ACCESS)
+    node.configure(ACCESS + _room_for(size))
     node.start().client.drain()
     with node.raw(USER) as user:
         array, jobs = user.call("Submit", command=["true"], array="1-1000")["id"], int(1000 * size)
@@ -205,7 +211,7 @@ def _leave_the_queue(node):
 
 def large_jobs(node, size, watch):
     """Returns the MiB of the store after each of three ways to multiply something large."""
-    node.configure(ACCESS)
+    node.configure(ACCESS + _room_for(size))
     node.start()
     sizes = []
     with watch(), node.raw(USER) as user:

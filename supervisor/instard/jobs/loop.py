@@ -65,7 +65,8 @@ class JobLoop(Worker, Listener):
     def work(self) -> None:
         self.alarm.clear()
         if self._store.suspects:  # In a commit of its own, which no other bad record can undo.
-            self._set_aside()
+            with self._store.upkeep.busy():  # It searches the events, and may count every job anew.
+                self._set_aside()
             return
         answers: list[tuple[str, events.Event]] = []
         reports: list[Report] = []

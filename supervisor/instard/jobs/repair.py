@@ -37,8 +37,7 @@ def set_aside_suspects(store: Store, jobs: Jobs, tree: str) -> list[Record]:
         else:
             sums_hold = False
     if not sums_hold:
-        with store.upkeep.busy():
-            recount(store)
+        recount(store)
     for record in stand_ins:
         jobs.announce_stand_in(record)
     return stand_ins
