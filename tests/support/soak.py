@@ -8,6 +8,7 @@ usage: python -m tests.support.soak [HANDOFFS [SEED]]
 import contextlib
 import os
 import random
+import select
 import shutil
 import signal
 import sys
@@ -166,11 +167,13 @@ class Soak:
         id = self.pick("running")
         with self.node.raw() as raw:
             with block:
-                raw.send("Undrain")
+                raw.send("Drain")
                 if id:
                     self.live.pop(id)[2]()
                 until(lambda: self.client.status().problems)
+                assert not select.select([raw.sock], [], [], 0)[0]
             assert "error" not in raw.receive()
+        self.client.undrain()
         if id:
             self.expect(id, "failed", 7)
 
