@@ -178,7 +178,19 @@ class AsyncClient:
 
     async def restart_services(self, *names: str, **unchecked: Unpack[NoOthers]) -> list[m.Service]:
         """Restart all of them or none. Returns once they are ready."""
-        return parse(await self.call("RestartServices", **wire(m.ServicesRequest, locals())), m.Services).services
+        return parse(await self.call("RestartServices", **wire(m.RestartRequest, locals())), m.Services).services
+
+    async def rollback_services(self, *names: str, **unchecked: Unpack[NoOthers]) -> list[m.Service]:
+        """Deploy the previous good release of all of them or none. Returns once they are ready."""
+        return parse(await self.call("RollbackServices", **wire(m.RollbackRequest, locals())), m.Services).services
+
+    async def abort_deploy(self, name: str, **unchecked: Unpack[NoOthers]) -> list[m.Service]:
+        """Roll back the deploy that this service is in. Returns all of its services, once that is done."""
+        return parse(await self.call("AbortDeploy", **wire(m.AbortRequest, locals())), m.Services).services
+
+    async def list_releases(self, name: str) -> list[m.ServiceRelease]:
+        """What each deploy did to this service, oldest first."""
+        return parse(await self.call("ListReleases", **wire(m.ServiceRequest, locals())), m.Releases).releases
 
     async def scale_service(self, name: str, instances: int, **unchecked: Unpack[NoOthers]) -> list[m.Service]:
         """Returns once the service has that many instances."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from instar.messages import FINAL_STATES
 from instard.handoff.phases import TABLES
-from instard.model import deploys, lifecycle, slots, states
+from instard.model import deploys, lifecycle, proxies, slots, states
 from instard.model.table import Table
 
 PAGE = Path(__file__).parent.parent / "docs/architecture.md"
@@ -40,6 +40,7 @@ def diagrams() -> dict[str, list[str]]:
         "job phases": list(_of_table(lifecycle.TABLE)),
         "slots": list(_of_table(slots.TABLE)),
         "deploys": list(_of_table(deploys.TABLE)),
+        "proxies": list(_of_table(proxies.TABLE)),
         "new daemon": list(_of_handoff("new")),
     }
 

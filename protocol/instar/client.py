@@ -84,6 +84,7 @@ class Client:
         terminal: m.Terminal | Mapping[str, object] | None = None,
         inherit: Many[Literal["rlimits", "groups", "nice"]] | None = None,
         rlimits: Mapping[str, str | int] | None = None,
+        as_service: str | None = None,
         priority: int | None = None,
         time_seconds: float | None = None,
         unlimited_time: bool | None = None,
@@ -123,6 +124,7 @@ class Client:
             terminal: Give it a terminal of this size.
             inherit: What it takes from the calling process, in place of a fixed default.
             rlimits: Resource limits, as in {"nofile": "65536", "stack": "32M:unlimited"}.
+            as_service: Run it with the user, live cwd, environment and umask of this service. For admins only.
             priority: Higher starts first. Only admins raise it.
             time_seconds: End the job once it has run this long.
             unlimited_time: Have no time limit, whatever the node's default.
@@ -376,13 +378,39 @@ class Client:
         """
         return parse(self.call("StopServices", **wire(m.ServicesRequest, locals())), m.Services).services
 
-    def restart_services(self, *names: str, key: str | None = None, **unchecked: Unpack[NoOthers]) -> list[m.Service]:
+    def restart_services(
+        self, *names: str, key: str | None = None, all: bool | None = None, **unchecked: Unpack[NoOthers]
+    ) -> list[m.Service]:
         """Restart all of them or none. Returns once they are ready.
 
         Args:
             key: A retry key: the same key returns the same verdict.
+            all: In place of names, every service that is not stopped.
         """
-        return parse(self.call("RestartServices", **wire(m.ServicesRequest, locals())), m.Services).services
+        return parse(self.call("RestartServices", **wire(m.RestartRequest, locals())), m.Services).services
+
+    def rollback_services(
+        self, *names: str, key: str | None = None, to: int | None = None, **unchecked: Unpack[NoOthers]
+    ) -> list[m.Service]:
+        """Deploy the previous good release of all of them or none. Returns once they are ready.
+
+        Args:
+            key: A retry key: the same key returns the same verdict.
+            to: The number of another release.
+        """
+        return parse(self.call("RollbackServices", **wire(m.RollbackRequest, locals())), m.Services).services
+
+    def abort_deploy(self, name: str, *, key: str | None = None, **unchecked: Unpack[NoOthers]) -> list[m.Service]:
+        """Roll back the deploy that this service is in. Returns all of its services, once that is done.
+
+        Args:
+            key: A retry key: the same key aborts no later deploy.
+        """
+        return parse(self.call("AbortDeploy", **wire(m.AbortRequest, locals())), m.Services).services
+
+    def list_releases(self, name: str) -> list[m.ServiceRelease]:
+        """What each deploy did to this service, oldest first."""
+        return parse(self.call("ListReleases", **wire(m.ServiceRequest, locals())), m.Releases).releases
 
     def scale_service(
         self, name: str, instances: int, *, key: str | None = None, **unchecked: Unpack[NoOthers]

@@ -132,7 +132,8 @@ class Job(Reply):
 class Instance(Reply):
     """state is waiting, starting, running, suspended, stopping, backoff, exited or failed. id is its job's,
     or that of the last one. startedMonotonic is its start by the node's monotonic clock. recentRestarts counts
-    the restarts in a row, as max_restarts does, and is 0 once it has been up for restart_window."""
+    the restarts in a row, as max_restarts does, and is 0 once it has been up for restart_window. port is its own,
+    behind a proxy."""
 
     index: int
     state: str
@@ -143,10 +144,12 @@ class Instance(Reply):
     reason: str | None = None
     started_monotonic: float | None = None
     recent_restarts: int = 0
+    port: int | None = None
 
 
 class Service(Reply):
-    """state is deploying, stopped, or that of the instance that is worst off. cwd is resolved."""
+    """state is deploying, stopped, or that of the instance that is worst off. cwd is resolved. release is the
+    live one's number, proxy is http or tcp, and proxyId is the job of that HAProxy."""
 
     name: str
     state: str
@@ -156,6 +159,36 @@ class Service(Reply):
     listen: list[str]
     cwd: str | None = None
     reason: str | None = None
+    release: int | None = None
+    proxy: str | None = None
+    proxy_id: str | None = None
+    warnings: list[str] = []
+
+
+class ServiceRelease(Reply):
+    """What a deploy did to a service. action is boot, reconfigure, restart, start, scale, rollback, watch or unknown,
+    and user is "-" where nobody called. changes names keys, and cwd is resolved. verdict is pending, applied,
+    rolled_back, or taken_back for one that was applied until a rollback."""
+
+    number: int
+    user: str
+    action: str
+    changes: list[str]
+    verdict: str
+    is_live: bool
+    at: float | None = None
+    cwd: str | None = None
+    message: str | None = None
+
+
+class ServiceEvent(Reply):
+    """what is deploying, canary, applied or rolled_back for a deploy; ready, not_ready or stopped for the service;
+    waiting, restarting, unhealthy, ended or drain_expired for an instance; proxy_ended; or warning."""
+
+    name: str
+    what: str
+    message: str | None = None
+    release: int | None = None
 
 
 class Change(Reply):
@@ -188,13 +221,14 @@ class Attempt(Reply):
 
 
 class Event(Reply):
-    """type is job or reconfigure, and names the field that is set. Skip types that you do not know."""
+    """type is job, reconfigure or service, and names the field that is set. Skip types that you do not know."""
 
     cursor: int
     type: str
     at: float
     job: Job | None = None
     reconfigure: Attempt | None = None
+    service: ServiceEvent | None = None
 
 
 class CgroupStatus(Reply):
@@ -327,6 +361,8 @@ class SubmitRequest(LimitsRequest):
     """What it takes from the calling process, in place of a fixed default."""
     rlimits: Annotated[dict[str, _Amount], Meta(max_length=16)] = {}
     """Resource limits, as in {"nofile": "65536", "stack": "32M:unlimited"}."""
+    as_service: _Name | None = None
+    """Run it with the user, live cwd, environment and umask of this service. For admins only."""
 
 
 class Submitted(Reply):
@@ -580,6 +616,40 @@ class ServicesRequest(Request):
     names: Annotated[list[_Name], Meta(min_length=1, max_length=1000)]
     key: _Name | None = None
     """A retry key: the same key returns the same verdict."""
+
+
+class RestartRequest(Request):
+    """Replace the instances of services, all or nothing. The same key returns the same verdict."""
+
+    names: Annotated[list[_Name], Meta(max_length=1000)] = []
+    key: _Name | None = None
+    """A retry key: the same key returns the same verdict."""
+    all: bool = False
+    """In place of names, every service that is not stopped."""
+
+
+class RollbackRequest(ServicesRequest):
+    """Deploy the previous good release of each, all or nothing. The same key returns the same verdict."""
+
+    to: _Count | None = None
+    """The number of another release."""
+
+
+class ServiceRequest(Request):
+    name: _Name
+
+
+class AbortRequest(ServiceRequest):
+    """Roll back the deploy that a service is in, and return once that is done."""
+
+    key: _Name | None = None
+    """A retry key: the same key aborts no later deploy."""
+
+
+class Releases(Reply):
+    """Oldest first."""
+
+    releases: list[ServiceRelease]
 
 
 class ScaleRequest(Request):

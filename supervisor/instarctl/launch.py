@@ -30,6 +30,7 @@ def submit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--env-file", action="append", default=[], metavar="FILE", help="set variables from NAME=value lines")
     add("--clear-env", action="store_true", help="do not pass on this environment")
     add("--user", type=to_wire, help="run it as this user (admins only)")
+    add("--as", dest="as_service", type=to_wire, metavar="SERVICE", help="with its user, cwd and environment (admins)")
     add("--output", type=to_wire, metavar="FILE", help="not its log; %%j is the id, %%a the array index")
     add("--error", type=to_wire, metavar="FILE", help="the same for stderr; default: with --output")
     add("--nice", type=values.number(int, -20, 19), metavar="N", help="default: yours; less for admins only")
@@ -49,7 +50,7 @@ def submit_arguments(parser: argparse.ArgumentParser) -> None:
 def submit(channel: Channel, options: argparse.Namespace) -> None:
     request = submission(options)
     reply = send_submission(channel, request)
-    if not (options.host or options.user):  # Otherwise we do not see the files as the job will.
+    if not (options.host or options.user or options.as_service):  # Otherwise we do not see the files as the job will.
         for obstacle in obstacles(request):
             complain(f"warning: job {reply['id']} will fail if this is still so when it starts: {obstacle}")
     if options.json:
@@ -82,7 +83,8 @@ def submission(options: argparse.Namespace) -> dict[str, Any]:
     if is_remote and options.cwd and not os.path.isabs(options.cwd):
         raise UsageError("on another node, --cwd must be an absolute path")
     try:
-        cwd = options.cwd if is_remote else os.path.abspath(options.cwd or ".")
+        is_given = is_remote or (options.as_service and not options.cwd)
+        cwd = options.cwd if is_given else os.path.abspath(options.cwd or ".")
     except FileNotFoundError:
         raise Failure("this directory no longer exists; change to another, or give --cwd") from None
     umask = os.umask(0)
@@ -90,7 +92,7 @@ def submission(options: argparse.Namespace) -> dict[str, Any]:
     env = {to_wire(name): to_wire(value) for path in options.env_file for name, value in _read_env(path).items()}
     if options.clear_env:
         base_env = {}
-    elif is_remote:
+    elif is_remote or options.as_service:
         base_env = _terminal()
     else:
         base_env = _our_environment()
@@ -109,6 +111,7 @@ def submission(options: argparse.Namespace) -> dict[str, Any]:
         "name": options.name,
         "key": options.key,
         "user": options.user,
+        "asService": options.as_service,
         "output": options.output,
         "error": options.error,
         "nice": options.nice,

@@ -211,4 +211,8 @@ def _describe(event: dict[str, Any]) -> str:
         return ": ".join(filter(None, (f"job {job['id']} ({job['name']}) {job['state']}", *notes)))
     if attempt := event.get("reconfigure"):
         return f"reconfigure ({attempt['trigger']}) {attempt['verdict']}: generation {attempt['generation']}"
+    if service := event.get("service"):
+        message = (service["message"] or "").partition("\n")[0]
+        release = f" (release {service['release']})" if service["release"] else ""
+        return ": ".join(filter(None, (f"service {service['name']} {service['what']}{release}", message)))
     return str(event["type"])

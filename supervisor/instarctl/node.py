@@ -7,7 +7,7 @@ import os
 import time
 
 from instar._units import format_duration, format_size
-from instar.errors import CallError, ConnectionLost
+from instar.errors import CallError, ConnectionLost, InstarError
 from instar.text import printable, to_wire
 from instarctl import values
 from instarctl.output import (
@@ -116,6 +116,13 @@ def reconfigure(channel: Channel, options: argparse.Namespace) -> int:
     else:
         print(f"nothing has changed; generation {reply['generation']} stays")
     _print_changes(reply["changes"])
+    if reply["applied"] and any(change["kind"] in ("start", "replace") for change in reply["changes"]):
+        from instarctl.services import warn_about  # `status` has no time for this import.
+
+        try:
+            warn_about(channel.call("ListServices")["services"])
+        except InstarError as error:  # The verdict stands, whatever has become of the daemon since.
+            complain(f"cannot ask for warnings about the services: {error}")
     return 0
 
 

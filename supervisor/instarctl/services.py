@@ -1,4 +1,4 @@
-"""services, start, stop, restart and scale."""
+"""services, and the commands that deploy them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from instar._units import format_duration
 from instar.errors import ConnectionLost
 from instar.text import to_wire
 from instarctl import values
-from instarctl.output import VERDICT_UNKNOWN, complain, print_fields, print_json, print_table
+from instarctl.output import VERDICT_UNKNOWN, UsageError, complain, moment, print_fields, print_json, print_table
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +32,13 @@ def _print(reply: dict[str, Any], options: argparse.Namespace) -> None:
     else:
         rows = (_row(service, reply.get("nowMonotonic")) for service in reply["services"])
         print_table(("NAME", "STATE", "READY", "RESTARTS", "UP", "DETAIL"), rows)
+        warn_about(reply["services"])
+
+
+def warn_about(services: list[dict[str, Any]]) -> None:
+    for service in services:
+        for warning in service.get("warnings", ()):
+            complain(f"warning: service {service['name']}: {warning}")
 
 
 def _row(service: dict[str, Any], now: float | None) -> tuple[object, ...]:
@@ -73,7 +80,9 @@ def show_service(channel: Channel, options: argparse.Namespace) -> None:
         print_json(service)
         return
     print_fields((field, service[field]) for field in ("name", "state", "reason", "wanted", "ready", "cwd"))
-    print_fields(("listen", address) for address in service["listen"])
+    print_fields([("release", service.get("release")), *(("listen", address) for address in service["listen"])])
+    if service.get("proxy"):
+        print_fields([("proxy", service["proxy"] + (f", job {service['proxyId']}" if service["proxyId"] else ""))])
     rows = [
         (
             f"{options.id}:{i['index']}",
@@ -82,13 +91,14 @@ def show_service(channel: Channel, options: argparse.Namespace) -> None:
             i["pid"],
             i["restarts"],
             _duration(_up_seconds(i, reply.get("nowMonotonic"))) if i["startedAt"] else None,
-            _detail([i], i["reason"]),
+            _detail([i], i["reason"] or (f"port {i['port']}" if i.get("port") else None)),
         )
         for i in service["instances"]
     ]
     if rows:
         print()
         print_table(("INSTANCE", "STATE", "JOB", "PID", "RESTARTS", "UP", "DETAIL"), rows, fit=False)
+    warn_about([service])
 
 
 def _change(channel: Channel, options: argparse.Namespace, method: str, **parameters: object) -> int:
@@ -104,7 +114,12 @@ def start_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="+", type=to_wire, metavar="SERVICE")
 
 
-stop_arguments = restart_arguments = start_arguments
+stop_arguments = start_arguments
+
+
+def restart_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="every service that is not stopped")
+    parser.add_argument("names", nargs="*", type=to_wire, metavar="SERVICE")
 
 
 def start(channel: Channel, options: argparse.Namespace) -> int:
@@ -116,7 +131,46 @@ def stop(channel: Channel, options: argparse.Namespace) -> int:
 
 
 def restart(channel: Channel, options: argparse.Namespace) -> int:
-    return _change(channel, options, "RestartServices", names=options.names)
+    if options.all == bool(options.names):
+        raise UsageError("give either the names of services, or --all")
+    return _change(channel, options, "RestartServices", names=options.names, all=options.all or None)
+
+
+def rollback_arguments(parser: argparse.ArgumentParser) -> None:
+    start_arguments(parser)
+    parser.add_argument("--to", type=values.number(int, 0), metavar="N", help="that release; see `instar releases`")
+
+
+def rollback(channel: Channel, options: argparse.Namespace) -> int:
+    return _change(channel, options, "RollbackServices", names=options.names, to=options.to)
+
+
+def abort_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", type=to_wire, metavar="SERVICE")
+
+
+def abort(channel: Channel, options: argparse.Namespace) -> int:
+    return _change(channel, options, "AbortDeploy", name=options.name)
+
+
+releases_arguments = abort_arguments
+
+
+def releases(channel: Channel, options: argparse.Namespace) -> None:
+    reply = channel.call("ListReleases", name=options.name)
+    if options.json:
+        print_json(reply)
+    else:
+        heads = ("RELEASE", "WHEN", "USER", "ACTION", "CWD", "CHANGED", "VERDICT")
+        print_table(heads, map(_release_row, reply["releases"]), fit=False)
+
+
+def _release_row(release: dict[str, Any]) -> tuple[object, ...]:
+    verdict = "live" if release["isLive"] else release["verdict"].replace("_", " ")
+    if release["message"]:  # `--json` has the output that follows.
+        verdict += ": " + release["message"].partition("\n")[0].removesuffix("; the end of its output:")
+    when, changed = release["at"] and moment(release["at"]), ",".join(release["changes"]) or None
+    return release["number"], when, release["user"], release["action"], release["cwd"], changed, verdict
 
 
 def scale_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,8 +21,10 @@ import instar
 from instarctl.commands import ALIASES, COMMANDS
 from instarctl.main import command_parser
 from instard.config.model import Config
+from instard.config.services import Service
 from instard.front.main import _parser as instard_parser
 from tests.support.harness import Node, hook, samples, until
+from tests.support.site import Site
 
 BROKEN = """
 def fail(event):
@@ -90,6 +92,10 @@ def rpc(node):
 def metrics(node):
     """A label shows only on a sample, so this makes everything happen once."""
     web = '[services.web]\ncommand = ["sleep", "600"]\nsettle = "0"\n'
+    site = Site(node)
+    if "proxy" in Service.__struct_fields__:  # This also runs against the first release.
+        site.release("v1")
+        web += site.config("site")
     node.configure(web + hook(node, "prolog", "true") + node.plugin("broken", BROKEN))
     node.client.reconfigure()
     node.client.restart_services("web")
@@ -99,6 +105,7 @@ def metrics(node):
     node.write("instar.toml", good)
     node.finished("true", name="boom")
     until(lambda: node.metric("instar_plugin_errors_total"))
+    until(lambda: "site" not in web or "instar_service_requests_total{" in node.client.metrics())
     text = node.client.metrics()
     found = samples(text)
     for name, kind in re.findall(r"(?m)^# TYPE (\w+) (\w+)", text):

@@ -109,6 +109,8 @@ def ailing_services(services: Iterable[Service]) -> Iterator[Finding]:
             ready = f"{service.name} has {service.ready} of {service.wanted} instances ready"
             message = f"{ready}; {service.name}:{first.index} {_AILMENTS[first.state]}: {first.reason}"
             yield Finding("service", "warning", message)
+        for warning in service.warnings:
+            yield Finding("service", "warning", f"{service.name}: {warning}")
 
 
 def _controller(name: str, support: Support) -> Finding:

@@ -9,9 +9,16 @@ from instar._methods import METHODS
 from instard.api.names import Names
 from instard.rpc.calls import Handler, Interface, Method
 
-_ABOUT_SERVICES = {"StartServices", "StopServices", "RestartServices", "ScaleService"}
+_ABOUT_SERVICES = {
+    "StartServices",
+    "StopServices",
+    "RestartServices",
+    "ScaleService",
+    "RollbackServices",
+    "AbortDeploy",
+}
 _ABOUT_A_JOB = {"Cancel", "Update", "Suspend", "Resume", "VoteResume"}
-_FOR_ADMINS = {"Reconfigure", "History", "Shutdown", "Drain", "Undrain", *_ABOUT_SERVICES}
+_FOR_ADMINS = {"Reconfigure", "History", "ListReleases", "Shutdown", "Drain", "Undrain", *_ABOUT_SERVICES}
 _WRITE = {"Submit", "Release", "Prune", "Drain", "Undrain", *_ABOUT_A_JOB, *_ABOUT_SERVICES}
 # Those that wait are not among them, as what was sent after such a call must not overtake it.
 _ONLY_READ = {
@@ -23,6 +30,7 @@ _ONLY_READ = {
     "History",
     "ListJobs",
     "ListProcesses",
+    "ListReleases",
     "ListServices",
 }
 _TAKE_A_NAME = {"GetJob", "Wait", "ListProcesses", "Signal", "Logs", *_ABOUT_A_JOB}

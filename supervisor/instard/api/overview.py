@@ -17,7 +17,7 @@ from instard.model.amounts import Amounts
 from instard.rpc.calls import Call, Wait
 from instard.runner.keeper import Keeper
 from instard.scheduler.queue import Queue
-from instard.services.view import describe
+from instard.services.view import View
 from instard.store import Store
 
 _PROBED = "the disks may have been probed"
@@ -38,6 +38,7 @@ class About(Struct, frozen=True):
     addresses: dict[str, str]
     front_pid: int
     front: Front
+    services: View
 
 
 class Overview:
@@ -71,7 +72,7 @@ class Overview:
         )
 
     def doctor(self, call: Call, request: m.Nothing) -> m.Diagnosis | Wait:
-        if not call.progress:
+        if "probed" not in call.progress:
             call.progress["probed"] = self._health.probe.start()
         waited = self._health.probe.waited()
         if waited is not None and waited < PROBLEM_SECONDS:
@@ -93,7 +94,7 @@ class Overview:
         findings += absent_devices(config, gpus.stock)
         findings += absent_addresses(self._about.addresses)
         findings += enclosure(trees.capacity())
-        findings += ailing_services(describe(each, store.jobs) for each in store.services.all())
+        findings += ailing_services(map(self._about.services.describe, store.services.all()))
         findings += self._health.problems()
         for id, why in store.repairs.bad_records(_BAD_RECORDS_SHOWN):
             message = f"the record of job {id} was set aside in the table bad_records ({why}); pruning it ends this"

@@ -6,6 +6,7 @@ from instar import messages as m
 from instar._units import format_size
 from instard.api import inheritance, parts
 from instard.api.admission import admit, admit_step
+from instard.api.as_service import as_service
 from instard.api.intake import HANDOFF_OVER, Intake
 from instard.api.lookup import find_own, outcomes
 from instard.config.model import Config
@@ -43,6 +44,8 @@ class Submission:
         self._intake.require_open()
         if _bars_downgrade(request) and self._intake.defers_new_features:
             return Wait(HANDOFF_OVER)
+        if request.as_service:
+            request = as_service(store, call.caller, request)
         parent = find_own(store, caller, request.in_job, "run a step in") if request.in_job else None
         if parent and self._queue.is_about_to_run(parent):
             return Wait(topics.state_of(parent.job.id))

@@ -32,6 +32,7 @@ class Access(Struct, frozen=True):
 class Daemon(Struct, frozen=True):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     watchdog: Annotated[float, Meta(ge=1, le=MAX_SECONDS, extra={"written": "duration"})] = 60.0
+    haproxy: Path | None = None
 
 
 class Rpc(Struct, frozen=True):

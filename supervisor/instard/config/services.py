@@ -17,6 +17,7 @@ class Probe(Struct, frozen=True, omit_defaults=True):
     interval: t.Timeout | None = None
     timeout: t.Timeout = 5.0
     failures: t.Count = 3
+    host: str | None = None
 
     def endpoint(self, listen: list[str]) -> tuple[str | None, str, str]:
         """The address, Host header and path. An address of None means the instance's own socket. Raises ValueError."""
@@ -28,10 +29,19 @@ class Probe(Struct, frozen=True, omit_defaults=True):
         if url.query:
             path += f"?{url.query}"
         address = f"{url.hostname}:{url.port or 80}"
-        host = url.netloc or "localhost"
+        host = self.host or url.netloc or "localhost"
         if is_path or is_among(address, listen):
             return None, host, path
         return address, host, path
+
+
+LISTENS = Probe()  # Behind a proxy, every probe first looks who listens on the instance's port. This one does no more.
+
+
+class Canary(Struct, frozen=True):
+    share: Annotated[float, Meta(ge=0.01, le=0.9)] = 0.1
+    time: t.Timeout = 30.0
+    max_errors: Annotated[float, Meta(ge=0, lt=1)] = 0.01
 
 
 def is_among(address: str, listen: list[str]) -> bool:
@@ -75,6 +85,11 @@ class Service(Struct, frozen=True):
     rlimits: t.Rlimits = {}
     redirect_stderr: bool = False
     restart_window: t.Finite = 10.0
+    proxy: Literal["http", "tcp"] | None = None
+    trusted_proxies: list[str] = []
+    drain: t.Finite = 30.0
+    canary: Canary | None = None
+    watch: t.Finite = 0.0
 
     @property
     def overlaps(self) -> bool:
@@ -98,8 +113,20 @@ class Service(Struct, frozen=True):
         return {key: check for key, check in checks.items() if isinstance(check, Probe)}
 
     @property
+    def ready_probe(self) -> Probe | None:
+        if isinstance(self.ready, Probe):
+            return self.ready
+        return LISTENS if self.proxy else None
+
+    @property
+    def health_probe(self) -> Probe | None:
+        return self.health or (LISTENS if self.proxy else None)
+
+    @property
     def is_probed(self) -> bool:
         """Whether each instance needs a socket of its own, on which no other can answer."""
+        if self.proxy:  # It has its port.
+            return False
         return any(probe.http and probe.endpoint(self.listen)[0] is None for probe in self.probes.values())
 
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from instard.trust import require_trusted
 
 MAX_FILE_BYTES = 4 << 20
+_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # A FIFO must not hang the load.
 
 
 class Sources(Struct):
@@ -41,18 +42,31 @@ class Sources(Struct):
 def _read_file(path: str, owner: int | None) -> bytes:
     if not owner or os.stat(path).st_uid != owner:
         require_trusted(path)
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)  # A FIFO must not hang the load.
+    fd = os.open(path, _FLAGS)
     try:
         if not owner or os.fstat(fd).st_uid != owner:
             require_trusted(path)  # We check again, as someone may have made the file in a sticky folder just now.
             if not os.path.samestat(os.fstat(fd), os.stat(path)) and os.fstat(fd).st_nlink:
                 raise OSError(errno.ESTALE, "it was replaced while it was read; try again", path)
-        if not stat.S_ISREG(os.fstat(fd).st_mode) and path != os.devnull:
-            raise OSError(errno.EINVAL, "not a regular file", path)
-        with open(fd, "rb", closefd=False) as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+        return _read_open(fd, path)
     finally:
         os.close(fd)
+
+
+def read_regular(path: str) -> bytes:
+    """Whoever owns it, so only to compare it."""
+    fd = os.open(path, _FLAGS)
+    try:
+        return _read_open(fd, path)
+    finally:
+        os.close(fd)
+
+
+def _read_open(fd: int, path: str) -> bytes:
+    if not stat.S_ISREG(os.fstat(fd).st_mode) and path != os.devnull:
+        raise OSError(errno.EINVAL, "not a regular file", path)
+    with open(fd, "rb", closefd=False) as file:
+        data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise OSError(errno.EFBIG, "larger than the limit of 4 MiB", path)
     return data

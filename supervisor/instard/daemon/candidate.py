@@ -64,6 +64,8 @@ class Preflight:
                 problem = f"its cgroup backend {backend} is new; add that in one reconfigure first"
             if settings.rlimits and _follows_first_release(offer):
                 problem = "the running release has no rlimits; upgrade in one reconfigure, and add them in the next"
+            if settings.proxy and _follows_first_release(offer):
+                problem = "the running release has no proxy; upgrade in one reconfigure, and add it in the next"
             sockets = {*offer.sockets, *self._sockets.fds, *settings.listen}
             if len(sockets) > MAX_FDS and _follows_first_release(offer):  # Its keeper could not hand them back.
                 problem = (

@@ -17,7 +17,7 @@ from instard.config.changes import Settings, flatten, setting
 from instard.config.convert import convert
 from instard.config.load import Document
 from instard.config.model import Config, Hook
-from instard.config.service_checks import complete
+from instard.config.service_checks import complete, require_haproxy
 from instard.config.sources import Sources
 from instard.errors import LoadError
 from instard.gpus.stock import Stock, fingerprint, survey
@@ -82,6 +82,8 @@ def load(sources: Sources, state_dir: str) -> Loaded:
     document = Document(sources)
     config = convert(document)
     config = msgspec.structs.replace(config, services=complete(config.services, document, sources))
+    if not sources.stored:  # A daemon that has crashed must come back, also if HAProxy has gone since.
+        require_haproxy(config.services, config.daemon.haproxy, document)
     check_access(config.access, document)
     registry = Registry()
     offers, plugin_code = load_plugins(config, document, sources, state_dir, registry)

@@ -71,14 +71,19 @@ from instard.runner.streams import Streams
 from instard.scheduler.loop import Scheduler
 from instard.scheduler.queue import Queue
 from instard.scheduler.reservations import Reservations
-from instard.services import view
 from instard.services.deploys import Deploys
+from instard.services.env_files import EnvFiles
 from instard.services.forwarder import Forwarder
 from instard.services.instances import Instances
 from instard.services.loop import ServiceLoop
+from instard.services.metrics import ServiceMetrics
 from instard.services.probes import Probes
+from instard.services.proxy_files import ProxyFiles
 from instard.services.sockets import Sockets
 from instard.services.spawner import Spawner
+from instard.services.steering import Steering
+from instard.services.unused import UnusedSockets
+from instard.services.view import View
 from instard.services.watchers import Watchers
 from instard.store import Store
 from instard.store.schema import READER
@@ -127,10 +132,16 @@ class Daemon:
     def _wire_services(self) -> None:
         loaded, store, keeper = self._loaded, self._store, self._keeper
         self._sockets = sockets = Sockets(keeper)
-        instances = Instances(store, self._jobs, Spawner(store, self._jobs, self._scheduler, sockets), self._runner)
+        files = ProxyFiles(store.state_dir, loaded.config.daemon.haproxy)
+        spawner = Spawner(store, self._jobs, self._scheduler, sockets, files)
+        instances = Instances(store, self._jobs, spawner, self._runner)
         self._deploys = Deploys(store, self._queue.reservations, loaded.hook_seconds)
-        probes = Probes(keeper, self._runner.launches, store.notifier, store.state_dir)
-        watchers = Watchers(store, probes, Forwarder(store, self._streams))
+        probes = Probes(self._runner, store.notifier, store.state_dir)
+        steering, unused = Steering(store, instances, files), UnusedSockets(store, sockets, self._runner.groups)
+        watchers = Watchers(store, probes, Forwarder(store, self._streams), steering, unused)
+        self._env_files = EnvFiles(loaded.config.services, loaded.sources, store.notifier)
+        self._view = View(store.jobs, self._env_files)
+        loaded.registry.add_collector(ServiceMetrics(store, self._runner.groups, steering).collect)
         self._services = ServiceLoop(store, instances, self._deploys, watchers, sockets)
         self._services.on_essential_end = lambda status: self.stop.request(status=status)
         keeper.listeners = [sockets, self._cgroups, self._job_loop, probes, self._streams, self._services]
@@ -152,18 +163,18 @@ class Daemon:
 
     def _interface(self) -> Interface:
         config, store, jobs, queue = self._loaded.config, self._store, self._jobs, self._queue
-        about = About(config, self._loaded.addresses, self._boot.front_pid, self._front_upgrade)
+        about = About(config, self._loaded.addresses, self._boot.front_pid, self._front_upgrade, self._view)
         self._overview = overview = Overview(about, store, queue, self._trees, self._keeper, self._health)
         submission = Submission(config, store, jobs, self._scheduler, self._intake, self._room)
         queries = Queries(store, self._runner.groups, queue)
         control = Control(config.jobs, store, jobs, queue, self._runner.groups)
         suspending = Suspending(store, jobs, config.jobs.vote_ttl)
         streams = StreamMethods(store, self._streams, self._keeper)
-        services = ServiceMethods(store, self._deploys, self._intake)
-        with_fresh_hardware = self._hardware.check_before
+        services = ServiceMethods(store, self._deploys, self._intake, self._view)
+        with_fresh_hardware, with_fresh_env = self._hardware.check_before, self._env_files.check_before
         handlers: dict[str, Handler] = {
             "Status": with_fresh_hardware(overview.status),
-            "Doctor": with_fresh_hardware(overview.doctor),
+            "Doctor": with_fresh_env(with_fresh_hardware(overview.doctor)),
             "Submit": with_fresh_hardware(submission.submit),
             "Release": functools.partial(parts.release, store, jobs),
             "GetJob": queries.get_job,
@@ -181,10 +192,13 @@ class Daemon:
             "Input": streams.write,
             "Drain": functools.partial(draining.drain, store, queue),
             "Undrain": functools.partial(draining.undrain, store, queue),
-            "ListServices": services.list_services,
-            "StartServices": services.start,
+            "ListServices": with_fresh_env(services.list_services),
+            "StartServices": with_fresh_env(services.start),
             "StopServices": services.stop,
-            "RestartServices": services.restart,
+            "RestartServices": with_fresh_env(services.restart),
+            "RollbackServices": services.rollback,
+            "AbortDeploy": services.abort,
+            "ListReleases": services.list_releases,
             "ScaleService": services.scale,
             "GetUsage": functools.partial(usage.get_usage, store),
             "Events": functools.partial(feeds.events, store),
@@ -224,7 +238,6 @@ class Daemon:
         registry.add_collector(functools.partial(collectors.collect, self._store, list(self._loaded.config.plugins)))
         registry.add_collector(lambda: [GaugeMetricFamily("instar_connections", "Open connections.", len(server))])
         registry.add_collector(functools.partial(collectors.collect_queue, self._queue))
-        registry.add_collector(functools.partial(view.collect, self._store))
         help = "Unfinished requests and unread replies."
         registry.add_collector(lambda: [GaugeMetricFamily("instar_buffered_bytes", help, server.buffers.total)])
         registry.add_collector(self._health.collect)

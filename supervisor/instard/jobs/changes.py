@@ -117,7 +117,8 @@ class Jobs:
         may_be_overdue = isinstance(event, Amend) or now >= (record.deadline or math.inf)
         has_exited = may_be_overdue and not record.is_ending and self._runner.has_exited(record)
         steps, abilities = self._store.jobs.steps(record), self._runner.keeper.abilities
-        return Surroundings(self._settings, self._hooks, steps, waits, abilities, has_exited)
+        hooks = () if record.is_proxy else self._hooks
+        return Surroundings(self._settings, hooks, steps, waits, abilities, has_exited)
 
     def _perform(self, record: Record, action: effects.Action) -> None:
         try:
@@ -196,6 +197,8 @@ class Jobs:
             )
         if record.kind in ("job", "task", "instance"):  # An array's usage is its tasks', and a step's is its job's.
             store.ledger.add(record)
+        if record.job.service and not record.is_proxy:
+            store.tallies.add("service cpu", record.job.service, record.job.usage.cpu_seconds or 0)
         store.announce(topics.ANY_FINISHED)
 
 

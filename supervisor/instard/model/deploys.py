@@ -66,7 +66,7 @@ def begin(id: int, services: Sequence[Service], aims: Mapping[str, Target | None
     """`hooks` is how many seconds the hooks of one instance may take."""
     for service in services:
         service.next, service.deploy = aims[service.name], id
-        service.cleared, service.failure = False, None
+        service.cleared, service.failure, service.trial = False, None, None
     return Deploy(id, [service.name for service in services], now.boot, now.mono + _patience(services, hooks))
 
 
@@ -76,15 +76,19 @@ def _patience(services: Sequence[Service], hook_seconds: float) -> float:
         for target in (service.live, service.next):
             if target:
                 seconds += target.settings.grace + target.settings.ready_timeout + target.settings.settle + hook_seconds
+                seconds += target.settings.drain if target.settings.proxy else 0
+                seconds += 2 * target.settings.canary.time if target.settings.canary else 0  # It may begin anew.
     return seconds
 
 
 def is_ready(deploy: Deploy, services: Sequence[Service]) -> bool:
     """An instance that the deploy did not start, or did not have to, does not count against it."""
     for service in services:
-        if service.failure:
+        if service.failure or service.awaits_canary:
             return False
         if target := service.next:
+            if not service.has_proxy(target):
+                return False
             slots = {slot.index: slot for slot in service.slots if slot.release == target.release and not slot.retiring}
             for slot in map(slots.get, range(target.wanted)):
                 if slot is None or (slot.deploy == deploy.id and not slot.is_ready):
@@ -121,13 +125,25 @@ def _decide(transition: _Transition, event: Decide) -> None:
     deploy.deadline = transition.now.mono + patience
     for service in services:
         if not event.failure:
-            service.live = service.next
+            _keep_next(service, transition.now.mono)
         for slot in service.slots:  # A slot that keeps the mark is one that the rollback stops.
             if service.live and slot.release == service.live.release and slot.index < service.live.wanted:
                 slot.deploy = None
-        service.next = service.deploy = service.failure = None
+        service.next = service.deploy = service.failure = service.trial = None
     transition.effects.append(Decided())
     transition.effects.append(Say("info", f"services {', '.join(deploy.names)}: {deploy.verdict.replace('_', ' ')}"))
+
+
+def _keep_next(service: Service, now: float) -> None:
+    live, next = service.live, service.next
+    if live and next and next.settings.watch:
+        if live.release == next.release:
+            next.watched_until, next.relapse = live.watched_until, live.relapse
+        elif next.wanted and not next.is_proven:
+            next.watched_until = now + next.settings.watch
+    elif next:
+        next.watched_until = next.relapse = None
+    service.live = next
 
 
 def _extend(transition: _Transition, event: WasAway) -> None:
@@ -152,6 +168,8 @@ def _is_calm(service: Service, deploy: Deploy) -> bool:
     live, slots = service.live, service.slots
     wanted = {(live.release, index) for index in range(live.wanted)} if live else set()
     if {(slot.release, slot.index) for slot in slots} != wanted or any(slot.retiring for slot in slots):
+        return False
+    if any(proxy.retiring or proxy.shape != (live and live.shape) for proxy in service.proxies):
         return False
     return deploy.verdict == "applied" or all(slot.settled or slot.last or slot.lacks for slot in slots)
 

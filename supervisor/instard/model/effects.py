@@ -137,3 +137,4 @@ class Say(Once, frozen=True):
 
     level: str
     message: str
+    event: str | None = None  # For a service, it is an event of this kind too.

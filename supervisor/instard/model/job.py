@@ -162,6 +162,10 @@ class Record(Struct, omit_defaults=True):
         return "instance" if job.service else "job"
 
     @property
+    def is_proxy(self) -> bool:
+        return self.job.service is not None and self.job.service_index is None
+
+    @property
     def leader(self) -> Leader | None:
         run = self.run
         if not self.job.pid or run.ticks is None:

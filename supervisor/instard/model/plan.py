@@ -21,6 +21,7 @@ _IDENTITY = (
     "is_probed",
     "rlimits",
     "redirect_stderr",
+    "proxy",
 )
 
 
@@ -38,7 +39,7 @@ def limits_of(settings: Settings) -> Limits:
 
 
 class Plan:
-    """Made during the load. Settings change only with a verdict, so it stays true until this generation's."""
+    """Made during the load. What is configured changes only with a verdict, so it is true until this generation's."""
 
     def __init__(self, config: Mapping[str, Settings], stored: list[Service]) -> None:
         self.config = config
@@ -47,7 +48,9 @@ class Plan:
         self.cwds: dict[str, str | None] = {}  # Whoever makes the plan resolves these.
 
     def _differs(self, name: str) -> bool:
-        return name not in self._live or self._live[name].settings != self.config.get(name)
+        """A rollback holds until the service is edited."""
+        live = self._live.get(name)
+        return live is None or (live.configured or live.settings) != self.config.get(name)
 
     def target(self, name: str, live: Target | None, release: int) -> Target | None:
         if (settings := self.config.get(name)) is None:
@@ -71,7 +74,7 @@ class Plan:
             if live and new:
                 kind = "replace" if needs_replacing(live.settings, new) and live.wanted else "update"
                 how = {"update": "no restart", "replace": "with no gap" if new.overlaps else "with a gap"}[kind]
-                keys = ", ".join(differences(live.settings, new))
+                keys = ", ".join(differences(live.settings, new) or differences(live.configured or new, new))
                 yield Change(kind, f"services.{name}", None, f"{keys} changed; {how}")
             elif new:
                 yield Change("start" if new.autostart else "update", f"services.{name}", None, "it is new")

@@ -1,7 +1,7 @@
 """A service is a wanted `Target`, and a `Slot` for each instance that there is. An instance is a job.
 
 It has a `live` target, and during a deploy a `next` one. The store holds these structs, so as for jobs, a field is only
-ever added, and keeps its stored name.
+ever added, and keeps its stored name. The first release would drop those about proxies, so a proxy bars a downgrade.
 """
 
 from msgspec import Struct, field
@@ -11,16 +11,36 @@ from instard.config.services import Service as Settings
 A_GPU = "a GPU"  # What a service may wait for, besides another service.
 
 
+class Shape(Struct, frozen=True):
+    """What a proxy is started with. All else is steered, so releases with the same shape share one."""
+
+    mode: str
+    listen: list[str]
+    trusted: list[str]
+
+
 class Target(Struct, omit_defaults=True):
     release: int  # Targets with the same release have the same instances.
     settings: Settings
     cwd: str | None  # Resolved.
     count: int
     stopped_by: str | None = None
+    configured: Settings | None = None  # What the config says, if a rollback has brought other settings back.
+    is_proven: bool = False  # A rollback's, which needs neither a canary nor a watch.
+    watched_until: float | None = None
+    relapse: str | None = None  # What has happened to it while it was watched, for which it is to be taken back.
 
     @property
     def wanted(self) -> int:
         return 0 if self.stopped_by else self.count
+
+    @property
+    def shape(self) -> Shape | None:
+        """That of the proxy which it wants."""
+        settings = self.settings
+        if not settings.proxy or not self.wanted:
+            return None
+        return Shape(settings.proxy, settings.listen, settings.trusted_proxies)
 
 
 class Slot(Struct, omit_defaults=True):
@@ -46,10 +66,51 @@ class Slot(Struct, omit_defaults=True):
     retiring: bool = False
     lacks: str | None = None  # What the node has yet to give it: an address, or GPUs.
     revived: bool = False  # It had ended for good, and `start` gives it one more try.
+    is_suspended: bool = False
+    warning: str | None = None
+    # The rest is for an instance behind a proxy.
+    port: int | None = None
+    address: str | None = None  # Where it has been seen to listen, with a socket of its own.
+    drain: float = 0.0  # Copied from its target.
+    withdrawn: float | None = None  # Since when no proxy gives it requests, once it is retiring.
+    is_drained: bool = False
 
     @property
     def is_ready(self) -> bool:
         return self.settled and not self.retiring and (self.is_up or self.status == 0)
+
+    @property
+    def can_serve(self) -> bool:
+        return self.is_ready and self.address is not None and not self.is_suspended
+
+
+class Proxy(Struct, omit_defaults=True):
+    """An HAProxy, which is a job."""
+
+    shape: Shape
+    drain: float = 0.0
+    job: str | None = None
+    is_up: bool = False  # It has been steered.
+    problem: str | None = None
+    failures: int = 0  # Jobs in a row that did not last.
+    retry_at: float = 0.0
+    retiring: bool = False
+    withdrawn: float | None = None  # Since when it accepts no connection.
+    is_drained: bool = False
+
+
+class Count(Struct, frozen=True, array_like=True):
+    requests: int = 0
+    answers: int = 0
+    errors: int = 0  # Of the answers.
+
+
+class Trial(Struct, omit_defaults=True):
+    """A canary that has begun."""
+
+    began: float
+    baseline: dict[str, Count]  # What each proxy had counted for each new instance by then.
+    outcome: str | None = None  # Set once it has passed.
 
 
 class Service(Struct, omit_defaults=True):
@@ -65,6 +126,9 @@ class Service(Struct, omit_defaults=True):
     forwarded: tuple[int, int] | None = None  # An offset in its log, and the bytes sent of the entry there.
     # The index that last ran on each device.
     reserved_gpus: dict[str, int] = field(default_factory=dict, name="held_gpus")
+    proxies: list[Proxy] = []
+    trial: Trial | None = None
+    was_ready: bool = False  # As its last event said.
 
     @property
     def newest(self) -> Target | None:
@@ -80,10 +144,49 @@ class Service(Struct, omit_defaults=True):
 
     @property
     def is_ready(self) -> bool:
-        if (target := self.newest) is None:
-            return True
+        target = self.newest
+        return target is None or (self.has_instances(target) and self.has_proxy(target) and not self.awaits_canary)
+
+    def has_instances(self, target: Target) -> bool:
         ready = {slot.index for slot in self.slots if slot.release == target.release and slot.is_ready}
         return ready >= set(range(target.wanted))
+
+    def has_proxy(self, target: Target) -> bool:
+        """Also true if it wants none."""
+        shape = target.shape
+        return shape is None or any(each.shape == shape and each.is_up and not each.retiring for each in self.proxies)
+
+    def serving(self, target: Target | None) -> list[Slot]:
+        """Its instances that a proxy may give requests."""
+        return [slot for slot in self.slots if target and slot.release == target.release and slot.can_serve]
+
+    @property
+    def wants_canary(self) -> bool:
+        """With no old instance to take the rest of the requests, there is no share to give."""
+        live, next = self.live, self.next
+        if not (live and next and next.settings.canary and next.wanted) or next.is_proven:
+            return False
+        if live.release == next.release or live.settings.proxy != "http":
+            return False
+        return self.trial is not None or bool(self.serving(live))
+
+    @property
+    def awaits_canary(self) -> bool:
+        return self.wants_canary and not (self.trial and self.trial.outcome)
+
+    @property
+    def has_processes(self) -> bool:
+        return any(slot.job for slot in self.slots) or any(proxy.job for proxy in self.proxies)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.slots and not self.proxies
+
+    @property
+    def uses_proxy(self) -> bool:
+        targets = (self.live, self.next)
+        has_ports = any(slot.port for slot in self.slots)
+        return has_ports or bool(self.proxies) or any(target and target.settings.proxy for target in targets)
 
 
 class Deploy(Struct, omit_defaults=True):

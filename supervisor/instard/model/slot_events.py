@@ -7,13 +7,13 @@ from msgspec import Struct
 from instar.messages import Limits
 from instard.model.effects import Change
 from instard.model.job import Record
-from instard.model.service import Slot, Target
+from instard.model.service import Proxy, Slot, Target
 
 
 class Surroundings(Struct, frozen=True):
     """All that a service's review may know beside the service and the time."""
 
-    jobs: Mapping[str, Record] = {}  # The jobs of its slots.
+    jobs: Mapping[str, Record] = {}  # The jobs of its slots and proxies.
     notified: Mapping[str, float] = {}  # When each of those sent READY=1.
     unready: Collection[str] = ()  # The services that it comes after, and that are not ready.
     halt_grace: float | None = None  # Once this is set, no instance is wanted.
@@ -25,6 +25,13 @@ class Spawn(Change, frozen=True):
     """Make a job for the slot. This is answered by `Spawned` or `Lacks`."""
 
     slot: Slot
+    target: Target
+
+
+class SpawnProxy(Change, frozen=True):
+    """Make a job for the proxy. This is answered by `Spawned` or `Lacks`."""
+
+    proxy: Proxy
     target: Target
 
 
@@ -60,6 +67,7 @@ class Ended(Struct, frozen=True):
 
 class Spawned(Struct, frozen=True):
     job: str
+    port: int | None = None
 
 
 class Lacks(Struct, frozen=True):
@@ -73,3 +81,4 @@ class LimitRefused(Struct, frozen=True):
 class Probed(Struct, frozen=True):
     record: Record
     problem: str | None  # Its lines after the first are for admins.
+    address: str | None = None  # Where an instance behind a proxy listens, if that is certain.

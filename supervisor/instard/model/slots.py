@@ -102,8 +102,7 @@ def ready_deadline(record: Record, settings: Settings) -> float:
 def probe_for(slot: Slot, target: Target | None) -> Probe | None:
     if target is None or not slot.is_up or slot.retiring:
         return None
-    probe = target.settings.health if slot.settled else target.settings.ready
-    return probe if isinstance(probe, Probe) else None
+    return target.settings.health_probe if slot.settled else target.settings.ready_probe
 
 
 def _way_to_stop(settings: Settings) -> tuple[int, float, bool]:
@@ -116,14 +115,14 @@ def _spawned(transition: SlotTransition, event: Spawned) -> None:
     if slot.last:
         slot.restarts += 1
         transition.do(CountRestart())
-    slot.listen, slot.stop = settings.listen, _way_to_stop(settings)
+    slot.listen, slot.stop, slot.port = settings.listen, _way_to_stop(settings), event.port
     slot.settled, slot.problem, slot.probe_said = False, None, ""
 
 
 def _lacks(transition: SlotTransition, event: Lacks) -> None:
     slot = transition.slot
     if slot.lacks != event.what:
-        transition.do(Say("warning", f"instance {transition.service.name}:{slot.index} waits: {event.what}"))
+        transition.do(Say("warning", f"instance {transition.service.name}:{slot.index} waits: {event.what}", "waiting"))
     slot.lacks = event.what
     transition.review.wake_by(transition.review.now + 1)  # Nothing announces a new address.
 
@@ -135,11 +134,32 @@ def _retire(transition: SlotTransition, event: Unwanted) -> None:
         transition.is_gone = True
         return
     slot.retiring = True
+    if _is_draining(transition, event.record):
+        return
     halt_grace = transition.review.surroundings.halt_grace
     if halt_grace is not None:
         _stop(transition, event.record, "cancelled", "stopped by a shutdown", halt_grace)
     else:
         _stop(transition, event.record, "cancelled", _why_unwanted(service, slot))
+
+
+def _is_draining(transition: SlotTransition, record: Record) -> bool:
+    """Its time counts from when the proxies have withdrawn it, so an absent daemon cannot use that up."""
+    slot, review = transition.slot, transition.review
+    proxies = [review.surroundings.jobs.get(proxy.job) for proxy in transition.service.proxies if proxy.job]
+    is_reachable = slot.address and any(proxy and not proxy.is_finished for proxy in proxies)
+    if not is_reachable or slot.is_drained or record.is_ending or record.suspension:
+        return False
+    if slot.withdrawn is None:
+        return True
+    halt_grace = review.surroundings.halt_grace
+    deadline = slot.withdrawn + min(slot.drain, math.inf if halt_grace is None else halt_grace)
+    if review.now < deadline:
+        review.wake_by(deadline)
+        return True
+    message = f"instance {record.job.name} still has open requests after its drain of {format_duration(slot.drain)}"
+    transition.do(Say("warning", message, "drain_expired"))
+    return False
 
 
 def _why_unwanted(service: Service, slot: Slot) -> str:
@@ -164,6 +184,8 @@ def _follow(transition: SlotTransition, record: Record) -> bool:
     assert transition.target
     slot.is_up = record.job.state in ("running", "suspended") and not record.run.exit
     slot.stop = _way_to_stop(transition.settings)
+    if slot.port:
+        slot.drain, slot.is_suspended = transition.settings.drain, record.suspension is not None
     if record.is_ending or not record.run.launched:
         return False
     limits = msgspec.structs.replace(limits_of(transition.settings), denied_devices=record.job.limits.denied_devices)
@@ -176,7 +198,7 @@ def _await_ready(transition: SlotTransition, event: Runs) -> None:
     slot, settings, review, record = transition.slot, transition.settings, transition.review, event.record
     if not _follow(transition, record):
         return
-    is_probed = slot.is_up and isinstance(settings.ready, Probe)
+    is_probed = slot.is_up and settings.ready_probe is not None
     if slot.is_up and not is_probed:
         slot.ready_since = None
         if settings.ready == "up":
@@ -197,7 +219,7 @@ def _await_ready(transition: SlotTransition, event: Runs) -> None:
 
 
 def _check_health(transition: SlotTransition, event: Runs) -> None:
-    slot, health = transition.slot, transition.settings.health
+    slot, health = transition.slot, transition.settings.health_probe
     if _follow(transition, event.record) and health and slot.strikes >= health.failures:
         _give_up(transition, event.record, f"failed {slot.strikes} health checks: {slot.problem}")
 
@@ -206,9 +228,18 @@ def _give_up(transition: SlotTransition, record: Record, why: str) -> None:
     slot = transition.slot
     if transition.decides_deploy:
         _fail_deploy(transition, record.job, why + slot.probe_said)
-    transition.do(Say("warning", f"instance {record.job.name} {why}{slot.probe_said}"))
+    _relapse(transition, transition.review.now, f"instance {record.job.name} (job {record.job.id}) {why}")
+    transition.do(Say("warning", f"instance {record.job.name} {why}{slot.probe_said}", "unhealthy"))
     slot.is_up = False
     _stop(transition, record, "failed", why)
+
+
+def _relapse(transition: SlotTransition, when: float, why: str) -> None:
+    live = transition.service.live
+    if live is None or live.release != transition.slot.release or transition.decides_deploy:
+        return
+    if live.watched_until is not None and when < live.watched_until:
+        live.relapse = live.relapse or why
 
 
 def _fail_deploy(transition: SlotTransition, job: Job, why: str) -> None:
@@ -236,6 +267,7 @@ def _note_probe(slot: Slot, problem: str | None) -> None:
 def _probed_for_ready(transition: SlotTransition, event: Probed) -> None:
     slot, now = transition.slot, transition.review.now
     _note_probe(slot, event.problem)
+    slot.address = event.address
     if event.problem:
         slot.ready_since, slot.is_late = None, now >= ready_deadline(event.record, transition.settings)
     else:
@@ -246,6 +278,7 @@ def _probed_for_ready(transition: SlotTransition, event: Probed) -> None:
 def _probed_for_health(transition: SlotTransition, event: Probed) -> None:
     slot = transition.slot
     _note_probe(slot, event.problem)
+    slot.address = event.address or slot.address
     slot.strikes = slot.strikes + 1 if event.problem else 0
 
 
@@ -253,17 +286,22 @@ def _ended(transition: SlotTransition, event: Ended) -> None:
     slot, settings = transition.slot, transition.settings
     slot.last, slot.job = slot.job, None
     slot.is_up, slot.ready_since, slot.is_late, slot.strikes = False, None, False, 0
+    slot.port, slot.address, slot.is_suspended, slot.warning = None, None, False, None
     if event.record is None:
         return
     job, run = event.record.job, event.record.run
     ran = run.exit.mono - run.started if run.exit and run.started and not run.failure else None
     if settings.ready == "exit":
         slot.settled |= job.state == "succeeded"
-    elif settings.ready == "up":
+    elif settings.ready == "up" and not settings.proxy:
         slot.settled |= ran is not None and ran >= settings.settle
     has_lasted = slot.settled and ran is not None and ran >= settings.restart_window
     slot.failures = 1 if has_lasted else slot.failures + 1
     slot.problem = f"job {job.id} {job.state}: {job.reason}"
+    if job.state in ("failed", "oom"):
+        _relapse(
+            transition, run.exit.mono if run.exit else transition.review.now, f"instance {job.name}: {slot.problem}"
+        )
     was_revived, slot.revived = slot.revived, False
     is_done = job.state == "succeeded" and slot.settled and settings.restart_policy != "always"
     if transition.decides_deploy and not is_done:
@@ -292,10 +330,10 @@ def _back_off_or_rest(transition: SlotTransition, job: Job, *, was_revived: bool
         delay = min(settings.backoff * 2 ** min(slot.failures - 1, 40), settings.max_backoff)
         slot.retry_at = transition.review.now + delay
         message = f"instance {job.name}: {slot.problem}; starting it again in {format_duration(delay)}"
-        transition.do(Say("warning", message))
+        transition.do(Say("warning", message, "restarting"))
     else:
         slot.status = exit_status(job.state, job.exit_code, job.signal)
-        transition.do(Say("info", f"instance {job.name}: {slot.problem}; it is not started again"))
+        transition.do(Say("info", f"instance {job.name}: {slot.problem}; it is not started again", "ended"))
 
 
 _WITHOUT_A_JOB: Row = {

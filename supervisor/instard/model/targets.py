@@ -4,6 +4,8 @@ import msgspec
 
 from instard.config.services import why_not_several
 from instard.errors import refusal
+from instard.model import proxies
+from instard.model.effects import Say
 from instard.model.service import Service, Slot, Target
 from instard.model.slot_events import Ended, Runs, Spawn, Surroundings, Unwanted
 from instard.model.slots import Review
@@ -26,7 +28,22 @@ def review(service: Service, now: float, surroundings: Surroundings) -> Review:
             service.slots.append(Slot(release, index, deploy=service.deploy if target is service.next else None))
     if surroundings.may_start and surroundings.halt_grace is None:
         _start_due(this, wanted)
+    proxies.review(this)
+    _tell_readiness(this)
     return this
+
+
+def _tell_readiness(review: Review) -> None:
+    service = review.service
+    if service.deploy:
+        return
+    is_wanted = bool(service.live and service.live.wanted) and review.surroundings.halt_grace is None
+    is_ready = is_wanted and service.is_ready
+    if is_ready == service.was_ready or (not is_wanted and not service.is_empty):
+        return
+    service.was_ready = is_ready
+    what = "ready" if is_ready else "not_ready" if is_wanted else "stopped"
+    review.effects.append(Say("debug", f"service {service.name} is {what.replace('_', ' ')}", what))
 
 
 def _wanted(review: Review) -> _Wanted:
@@ -89,7 +106,8 @@ def stop(service: Service, user: str) -> None:
 
 
 def restart(live: Target, release: int, cwd: str | None) -> Target:
-    return Target(release, live.settings, cwd, live.count)
+    """It has the settings of the config, also after a rollback."""
+    return Target(release, live.configured or live.settings, cwd, live.count)
 
 
 def start(service: Service, live: Target, release: int, cwd: str | None) -> Target:
@@ -120,7 +138,12 @@ def begin_afresh(service: Service, boot: str) -> None:
     has_rebooted = service.boot != boot
     keeps_success = not has_rebooted and not (service.live and service.live.settings.essential)
     service.slots = [slot for slot in service.slots if slot.job or (keeps_success and slot.status == 0)]
+    service.proxies = [proxy for proxy in service.proxies if proxy.job]
     if has_rebooted:
         for slot in service.slots:
             slot.retiring = True  # Its job is lost, which is no failure of the service's.
+        for proxy in service.proxies:
+            proxy.retiring = True
+        if service.live:
+            service.live.watched_until = None
     service.boot = boot

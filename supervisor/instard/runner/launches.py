@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from instar._units import MAX_INSTANCES
 from instar.errors import CallError
 from instar.messages import Job, Limits
 from instar.text import from_wire
@@ -93,7 +94,8 @@ class Launches:
         """An instance writes to its service's log, and a later run goes on in its job's."""
         job = record.job
         shared = job.service or (job.id if record.run.number > 1 else None)
-        log = {"log": shared, "index": job.service_index, "cap": spec.log_bytes or self._config.log_size}
+        index = MAX_INSTANCES if record.is_proxy else job.service_index  # The keeper knows a service's child by it.
+        log = {"log": shared, "index": index, "cap": spec.log_bytes or self._config.log_size}
         return {**log, "owner": job.uid} if spec.by_user else log
 
     def adopt(self, record: Record) -> None:

@@ -1,22 +1,26 @@
 """Reviews one service: gathers what the model must know, and carries out what it asks for."""
 
 import functools
+import re
 
 from instar.errors import CallError
+from instar.messages import ServiceEvent
 from instard.jobs.changes import Jobs
 from instard.logs.log import Log
-from instard.model import effects, targets
+from instard.model import effects, proxies, targets
 from instard.model import slot_events as on
 from instard.model.events import Amend
 from instard.model.service import A_GPU, Service
 from instard.model.slots import Review
 from instard.runner.actions import Runner, say
 from instard.services.spawner import Spawner
+from instard.services.unused import FIX
 from instard.store import Store
 
 _SPAWNS_PER_REVIEW = 16
 _SALVAGE_SECONDS = 0.1
 _QUOTED_BYTES = 4000
+_ADDRESS_IN_USE = re.compile(r"address (already )?in use|EADDRINUSE|connection in use", re.IGNORECASE)
 
 
 class Instances:
@@ -35,24 +39,26 @@ class Instances:
         table, name = self._store.services, service.name
         table.sleep(name)  # This comes first, so that a job which changes below can wake it again.
         jobs, gpus = {slot.job for slot in service.slots if slot.job}, set(service.reserved_gpus)
-        awaits_salvage = self._spawner.awaits_salvage()
+        used_proxy, awaits_salvage = service.uses_proxy, self._spawner.awaits_salvage()
         review = targets.review(service, now, self._surroundings(service, may_start=not awaits_salvage))
         if awaits_salvage:
             review.wake_by(now + _SALVAGE_SECONDS)
-        self._carry_out(review)
+        self.carry_out(review)
         self._spawner.reservations.remember(service)
         table.save(service)
         table.sleep_at_most(name, review.wake)
+        if used_proxy:
+            self._spawner.tidy()
         if jobs - {slot.job for slot in service.slots} or gpus - set(service.reserved_gpus):
             table.wake_waiting_for(A_GPU)
-        has_halted = not any(slot.job for slot in service.slots)
-        is_there = service.is_ready if self.halt_grace is None else has_halted
+        is_there = service.is_ready if self.halt_grace is None else not service.has_processes
         if is_there:
             table.wake_waiting_for(name)
 
     def _surroundings(self, service: Service, *, may_start: bool) -> on.Surroundings:
         store = self._store
-        records = [store.jobs.get(slot.job) for slot in service.slots if slot.job]
+        ids = [slot.job for slot in service.slots] + [proxy.job for proxy in service.proxies]
+        records = [store.jobs.get(id) for id in ids if id]
         jobs = {record.job.id: record for record in records if record}
         # An instance that no slot has is from before the store was lost, and is being stopped.
         has_strays = any(id not in jobs for id in store.jobs.member_ids(service.name))
@@ -68,11 +74,11 @@ class Instances:
 
     def _needed_by(self, service: Service) -> str | None:
         for other in self._store.services.all():
-            if other.live and service.name in other.live.settings.after and any(slot.job for slot in other.slots):
+            if other.live and service.name in other.live.settings.after and other.has_processes:
                 return other.name
         return None
 
-    def _carry_out(self, review: Review) -> None:
+    def carry_out(self, review: Review) -> None:
         service, spawns = review.service, 0
         for effect in review.effects:  # An answer may add to the list.
             match effect:
@@ -82,16 +88,20 @@ class Instances:
                     answer = self._spawner.spawn(service, slot, target)
                     spawns += isinstance(answer, on.Spawned)
                     review.fire(slot, target, answer)
+                case on.SpawnProxy(proxy, target):
+                    proxies.fire(review, proxy, self._spawner.spawn_proxy(service, proxy, target))
                 case on.Relimit():
                     self._relimit(review, effect)
                 case on.QuoteOutput(job):
-                    service.failure = f"{service.failure}; {self._quote(service.name, job)}"
+                    service.failure = f"{service.failure}; {self._quote(service, job)}"
                 case on.CountRestart():
                     self._store.tallies.add("service restarts", service.name)
                 case effects.Tell(id, event):
                     self._jobs.tell(id, event, ticks=False)
-                case effects.Say():
+                case effects.Say(_, message, event):
                     self._store.after_commit(functools.partial(say, effect))
+                    if event:
+                        self._store.events.append(ServiceEvent(service.name, event, message))
 
     def _relimit(self, review: Review, wish: on.Relimit) -> None:
         record = self._store.jobs.get(wish.slot.job or "")
@@ -103,6 +113,12 @@ class Instances:
         except CallError as error:
             review.fire(wish.slot, wish.target, on.LimitRefused(str(error)))
 
-    def _quote(self, service: str, job: str) -> str:
-        said = Log(self._store.state_dir, service).last_words(_QUOTED_BYTES, lambda entry: entry.number == int(job))
+    def _quote(self, service: Service, job: str) -> str:
+        log = Log(self._store.state_dir, service.name)
+        said = log.last_words(_QUOTED_BYTES, lambda entry: entry.number == int(job))
+        if service.next and service.next.settings.listen and _ADDRESS_IN_USE.search(said):
+            if service.next.settings.proxy:
+                said += "\n(it seems to bind a fixed port; have it use $PORT or {port})"
+            else:
+                said += f"\n(it seems to bind a port itself, and not to use the socket that it was given; {FIX})"
         return f"the end of its output:\n{said}" if said else "it wrote nothing"

@@ -69,6 +69,8 @@ class ServiceLoop(Worker, Listener):
         for service in map(self._table.get, due):
             if service:
                 self._review(service, now)
+                if service.live and service.live.relapse and self._instances.halt_grace is None:
+                    self.deploys.take_back(service.name)
         if due:  # The GPUs that they reserve may have changed.
             self._store.queue.alarm.ring()
         if not self._table.due(now, 1):  # No verdict may rest on a slot that is out of date.
@@ -85,7 +87,9 @@ class ServiceLoop(Worker, Listener):
         self._store.after_commit(functools.partial(self.watchers.follow, service))
         live = service.live
         if not service.deploy:
-            is_gone = not service.newest and not service.slots
+            is_gone = not service.newest and service.is_empty
+            if is_gone:
+                self._store.releases.forget(service.name)
             prune_instances(self._store, service.name, None if is_gone else len(service.slots))
         if live and not service.deploy:
             self._store.after_commit(functools.partial(self._sockets.set_mode, live.settings))
@@ -105,6 +109,7 @@ class ServiceLoop(Worker, Listener):
     def _addresses(self, service: Service) -> list[str]:
         targets = (service.live, service.next) if self._instances.halt_grace is None else ()
         wanted = [address for target in targets if target and target.wanted for address in target.settings.listen]
+        wanted += (address for proxy in service.proxies if proxy.job for address in proxy.shape.listen)
         return wanted + [address for slot in service.slots if slot.job for address in slot.listen]
 
     def halt(self, most_grace: float) -> None:
@@ -114,6 +119,6 @@ class ServiceLoop(Worker, Listener):
             self._table.wake_all()
 
     async def halted(self) -> None:
-        while any(service.slots for service in self._table.all()):
+        while not all(service.is_empty for service in self._table.all()):
             await self._store.notifier.wait(topics.SERVICES)
         self._sockets.keep_only(())

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from instar.errors import CallError
-from instar.text import to_wire
+from instar.text import from_wire, to_wire
 from instard.backend import Support
 from instard.config.services import Service as Settings
 from instard.gpus.pool import GpuPool
@@ -17,13 +17,13 @@ from instard.store import Store
 
 def make_plan(config: Mapping[str, Settings], store: Store) -> Plan:
     plan = Plan(config, store.services.all() if store.exists else [])
-    plan.cwds = {name: resolve_cwd(config[name]) for name in plan.names if name in config}
+    plan.cwds = {name: resolve_cwd(config[name].cwd) for name in plan.names if name in config}
     return plan
 
 
-def resolve_cwd(settings: Settings) -> str | None:
+def resolve_cwd(link: str | None) -> str | None:
     """This may block."""
-    return settings.cwd and to_wire(os.path.realpath(settings.cwd))
+    return link and to_wire(os.path.realpath(from_wire(link)))
 
 
 def uid_of(settings: Settings) -> int:

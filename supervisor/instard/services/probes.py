@@ -18,12 +18,13 @@ from instard.logs.log import Log
 from instard.model import ids
 from instard.model.events import Report
 from instard.model.job import Record
-from instard.model.service import Target
+from instard.model.service import Slot, Target
+from instard.model.slot_events import Probed
 from instard.notifier import Notifier
 from instard.runner import keeper_link
-from instard.runner.keeper import Keeper
-from instard.runner.launches import Launches
+from instard.runner.actions import Runner
 from instard.runner.messages import KeeperState, Listener, Notice
+from instard.services import listeners
 from instard.services.spawner import pin, spec_of
 
 _AWAY = "the keeper was away"
@@ -36,27 +37,46 @@ class Inconclusive(Exception):
 
 
 class Probes(Listener):
-    def __init__(self, keeper: Keeper, launches: Launches, notifier: Notifier, state_dir: str) -> None:
-        self._keeper = keeper
-        self._launches = launches
+    def __init__(self, runner: Runner, notifier: Notifier, state_dir: str) -> None:
+        self._keeper = runner.keeper
+        self._launches = runner.launches
+        self._groups = runner.groups
         self._notifier = notifier
         self._state_dir = state_dir
         self._reports: dict[str, Report | None] = {}  # The latest on each probe that we wait for.
         self._unstarted: set[str] = set()  # The disk had no room for these.
 
-    async def run(self, probe: Probe, record: Record, target: Target, seconds: float) -> str | None:
+    async def run(self, probe: Probe, slot: Slot, record: Record, target: Target, seconds: float) -> Probed:
         """Raises Inconclusive."""
         await self._keeper.attached()
         link = self._keeper.links_lost
-        if probe.command:
-            problem = await self._command(pin(probe.command, target), record, target, seconds)
-        else:
-            problem = await _ask(probe, record, target, seconds)
+        address, problem = None, None
+        if slot.port:
+            address, problem = await self._find_listener(slot, record)
+        if not problem and not slot.settled and target.settings.notifies and record.job.id not in self._keeper.ready:
+            problem = "it never sent READY=1"
+        if not problem and probe.command:
+            problem = await self._command(pin(probe.command, target, slot.port), slot, record, target, seconds)
+        elif not problem and (probe.http or probe.tcp):
+            problem = await _ask(probe, address or record.run.probe or "", target, seconds)
         if problem and self._keeper.links_lost != link:  # Nobody read the instance's output, which may have blocked it.
             raise Inconclusive(_AWAY)
-        return problem
+        return Probed(record, problem, address)
 
-    async def _command(self, command: list[str], record: Record, target: Target, seconds: float) -> str | None:
+    async def _find_listener(self, slot: Slot, record: Record) -> tuple[str | None, str | None]:
+        """Its address, or the problem."""
+        assert slot.port
+        try:
+            look = functools.partial(listeners.own_address, slot.port, self._groups.pids(record), slot.address)
+            return await trio.to_thread.run_sync(look, abandon_on_cancel=True, limiter=listeners.LIMITER), None
+        except listeners.NotListening as error:
+            return None, str(error)
+        except (OSError, RuntimeError) as error:  # RuntimeError is for a thread that cannot start.
+            raise Inconclusive(f"its sockets cannot be listed: {cause(error)}") from None
+
+    async def _command(
+        self, command: list[str], slot: Slot, record: Record, target: Target, seconds: float
+    ) -> str | None:
         """It is a child of the keeper's, in a cgroup inside the instance's."""
         job, child = record.job, ids.probe_id(record.job.id, time.monotonic_ns())
         try:
@@ -68,7 +88,7 @@ class Probes(Listener):
             if sweeping.cancelled_caught:  # The last probe still hangs.
                 return _no_answer(seconds)
             await self._keeper.attached()
-            spec = spec_of(job.service or "", job.service_index or 0, target)
+            spec = spec_of(job.service or "", slot.index, target, slot.port)
             self._launches.probe(child, record, command, target.cwd, spec)
         except OSError as error:
             raise Inconclusive(f"its cgroup fails: {cause(error)}") from None
@@ -155,7 +175,7 @@ def _no_answer(seconds: float) -> str:
     return f"its probe got no answer within {format_duration(seconds)}"
 
 
-async def _ask(probe: Probe, record: Record, target: Target, seconds: float) -> str | None:
+async def _ask(probe: Probe, own_address: str, target: Target, seconds: float) -> str | None:
     deadline = trio.current_time() + seconds
     with trio.move_on_at(deadline):
         try:
@@ -163,7 +183,7 @@ async def _ask(probe: Probe, record: Record, target: Target, seconds: float) -> 
                 await (await _connect(probe.tcp)).aclose()
                 return None
             address, host, path = probe.endpoint(target.settings.listen)
-            async with await _connect(address or record.run.probe or "") as stream:
+            async with await _connect(address or own_address) as stream:
                 return await _get(stream, host, path)
         except (OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
             root = error.__cause__

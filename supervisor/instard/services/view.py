@@ -1,15 +1,12 @@
-"""A service as clients and scrapers see it."""
+"""A service as clients see it."""
 
 import time
-from collections.abc import Iterator
-
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from instar import messages as m
 from instar._units import format_duration
+from instard.model.plan import differences
 from instard.model.service import Service, Slot, Target
-from instard.store import Store
+from instard.services.env_files import EnvFiles
 from instard.store.jobs import JobTable
 
 _WORST_FIRST = ("failed", "backoff", "suspended", "waiting", "starting", "stopping", "running", "exited")
@@ -19,7 +16,25 @@ def ready_instances(service: Service) -> int:
     return len({slot.index for slot in service.slots if slot.is_ready})
 
 
-def describe(service: Service, jobs: JobTable) -> m.Service:
+class View:
+    def __init__(self, jobs: JobTable, env_files: EnvFiles) -> None:
+        self._jobs = jobs
+        self._env_files = env_files
+
+    def describe(self, service: Service) -> m.Service:
+        shown, live = _describe(service, self._jobs), service.live
+        shown.warnings = sorted({slot.warning for slot in service.slots if slot.warning and not slot.retiring})
+        for path in self._env_files.changed(service.name):
+            shown.warnings.append(f"{path} has changed since the deploy; `instar reconfigure` applies it")
+        if live and live.configured:
+            keys = ", ".join(differences(live.settings, live.configured))
+            shown.warnings.append(
+                f"a rollback has set {keys} back; the next `restart` or edit applies the config again"
+            )
+        return shown
+
+
+def _describe(service: Service, jobs: JobTable) -> m.Service:
     slots = sorted(service.slots, key=lambda slot: (slot.index, slot.release))
     instances, target = [_instance(service, slot, jobs) for slot in slots], service.live or service.next
     # One that is on its way out says nothing about the service while others stay.
@@ -29,12 +44,21 @@ def describe(service: Service, jobs: JobTable) -> m.Service:
         state, reason = worst.state, worst.reason
     else:
         state, reason = "waiting" if target and target.wanted else "stopped", None
+    proxy = next((each for each in service.proxies if not each.retiring), None)
+    if proxy and not proxy.is_up and state == "running":
+        state, reason = "backoff" if proxy.problem else "starting", proxy.problem or "its proxy is starting"
     if service.deploy:
         state = "deploying"
+        if service.trial and service.awaits_canary and service.next and service.next.settings.canary:
+            left = max(service.trial.began + service.next.settings.canary.time - time.monotonic(), 0)
+            reason = f"its canary runs for another {format_duration(left)}"
     elif target and not target.wanted:
         reason = f"stopped by {target.stopped_by}" if target.stopped_by else "scaled to 0"
     wanted, cwd, listen = (target.wanted, target.cwd, target.settings.listen) if target else (0, None, [])
-    return m.Service(service.name, state, wanted, ready_instances(service), instances, listen, cwd, reason)
+    shown = m.Service(service.name, state, wanted, ready_instances(service), instances, listen, cwd, reason)
+    shown.release = service.live.release if service.live else None
+    shown.proxy, shown.proxy_id = target.settings.proxy if target else None, proxy.job if proxy else None
+    return shown
 
 
 def _instance(service: Service, slot: Slot, jobs: JobTable) -> m.Instance:
@@ -43,6 +67,8 @@ def _instance(service: Service, slot: Slot, jobs: JobTable) -> m.Instance:
         state, reason = "suspended", record.job.reason
     elif record and record.is_ending:
         state, reason = "stopping", record.job.reason
+    elif record and slot.retiring and slot.port:
+        state, reason = "stopping", "finishes its open requests"
     elif record:
         state = "running" if slot.settled else "starting"
     elif slot.status is not None:
@@ -60,7 +86,7 @@ def _instance(service: Service, slot: Slot, jobs: JobTable) -> m.Instance:
         up = (record.run.exit.mono if record.run.exit else time.monotonic()) - started
     recent = _recent_restarts(slot, service.target_of(slot), up)
     id = slot.job or slot.last
-    return m.Instance(slot.index, state, slot.restarts, id, pid, started_at, reason, started, recent)
+    return m.Instance(slot.index, state, slot.restarts, id, pid, started_at, reason, started, recent, slot.port)
 
 
 def _recent_restarts(slot: Slot, target: Target | None, up: float | None) -> int:
@@ -68,18 +94,3 @@ def _recent_restarts(slot: Slot, target: Target | None, up: float | None) -> int
     if target and slot.settled and up is not None and up >= target.settings.restart_window:
         return 0
     return slot.failures if slot.job else max(slot.failures - 1, 0)
-
-
-def collect(store: Store) -> Iterator[Metric]:
-    wanted = GaugeMetricFamily("instar_service_instances_wanted", "Instances that should run.", labels=["service"])
-    ready = GaugeMetricFamily("instar_service_instances_ready", "Instances that are ready.", labels=["service"])
-    restarts = CounterMetricFamily("instar_service_restarts_total", "Instances started again.", labels=["service"])
-    counts = store.tallies.all("service restarts")
-    for service in store.services.all():
-        wanted.add_metric([service.name], service.live.wanted if service.live else 0)
-        ready.add_metric([service.name], ready_instances(service))
-        restarts.add_metric([service.name], counts.get(service.name, 0))
-    deploys = CounterMetricFamily("instar_service_deploys_total", "All-or-nothing changes.", labels=["result"])
-    for result, verdict in (("success", "applied"), ("rolled_back", "rolled_back")):
-        deploys.add_metric([result], store.tallies.get("deploys", verdict))
-    yield from (wanted, ready, restarts, deploys)

@@ -1,4 +1,4 @@
-"""The trio tasks that follow a service: one probes each instance, and one forwards its log.
+"""The trio tasks that follow a service: they probe each instance, steer its proxy and forward its log.
 
 They only write what they find to the store, so a handoff just cancels them.
 """
@@ -20,6 +20,8 @@ from instard.model.slot_events import Probed, Surroundings
 from instard.model.slots import Review, probe_for, ready_deadline
 from instard.services.forwarder import Forwarder
 from instard.services.probes import Inconclusive, Probes
+from instard.services.steering import Steering
+from instard.services.unused import UnusedSockets
 from instard.store import Store, StoreError
 
 log = logging.getLogger(__name__)
@@ -36,10 +38,14 @@ class _Probeable(Struct):
 
 
 class Watchers:
-    def __init__(self, store: Store, probes: Probes, forwarder: Forwarder) -> None:
+    def __init__(
+        self, store: Store, probes: Probes, forwarder: Forwarder, steering: Steering, unused: UnusedSockets
+    ) -> None:
         self._store = store
         self._probes = probes
         self.forwarder = forwarder
+        self._steering = steering
+        self._unused = unused
         self._following: set[str] = set()
 
     def run_in(self, nursery: trio.Nursery) -> None:
@@ -49,6 +55,11 @@ class Watchers:
         """Start the tasks that it lacks. Each ends by itself once it has nothing to do."""
         if service.forwarded:
             self._start(service.name, functools.partial(self.forwarder.follow, service.name))
+        if any(proxy.job for proxy in service.proxies):
+            self._start(f"{service.name}:proxy", functools.partial(self._steering.follow, service.name))
+            self._steering.poke(service.name)
+        for job in self._unused.suspects(service):
+            self._start(f"{job}:sockets", functools.partial(self._unused.follow, service.name, job))
         for slot in service.slots:
             if slot.job and probe_for(slot, service.target_of(slot)):
                 self._start(slot.job, functools.partial(self._keep_probing, service.name, slot.job))
@@ -85,7 +96,7 @@ class Watchers:
                 seconds = min(seconds, max(ready_deadline(record, before.target.settings) - time.monotonic(), 1))
                 every = probe.interval or _READY_EVERY_SECONDS
             try:
-                problem = await self._probes.run(probe, record, before.target, seconds)
+                probed = await self._probes.run(probe, before.slot, record, before.target, seconds)
             except Inconclusive as error:
                 if str(error) != excuse:
                     excuse = str(error)
@@ -96,12 +107,12 @@ class Watchers:
             after = self._look_up(name, id)
             if after and after.record.suspensions == record.suspensions:
                 with contextlib.suppress(StoreError):
-                    self._record(after, problem)
+                    self._record(after, probed)
             await trio.sleep(every)
 
-    def _record(self, found: _Probeable, problem: str | None) -> None:
+    def _record(self, found: _Probeable, probed: Probed) -> None:
         slot = msgspec.structs.replace(found.slot)  # What `peek` gave must not be changed.
-        Review(found.service, time.monotonic(), Surroundings()).fire(slot, found.target, Probed(found.record, problem))
+        Review(found.service, time.monotonic(), Surroundings()).fire(slot, found.target, probed)
         if slot != found.slot:
             slots = [slot if each is found.slot else each for each in found.service.slots]
             with self._store.transaction():

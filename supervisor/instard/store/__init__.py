@@ -13,6 +13,7 @@ from instard.store.jobs import JobTable
 from instard.store.keys import RetryKeys
 from instard.store.ledger import Ledger
 from instard.store.queue import QueueTable
+from instard.store.releases import ReleaseTable
 from instard.store.repairs import Repairs
 from instard.store.services import ServiceTable
 from instard.store.specs import Specs
@@ -42,5 +43,6 @@ class Store(Database):
         self.charges = Charges(self, self.tallies)
         self.waits = Waits(self, self.jobs)
         self.services = ServiceTable(self)
+        self.releases = ReleaseTable(self)
         self.repairs = Repairs(self)
         self.upkeep = Upkeep(self)

@@ -82,7 +82,18 @@ class Bookings:
 
     def _bar_downgrade(self, jobs: int) -> None:
         self._tallies.add("bar a downgrade", "", jobs)
-        self._facts.put("oldest_reader", READER if self._tallies.get("bar a downgrade", "") else 1)
+        self._set_oldest_reader()
+
+    def note_proxies(self, *, are_used: bool) -> None:
+        """The first release would leave a proxy running, and start its instances with no port."""
+        barred = self._facts.get("oldest_reader", int, 1) > 1
+        if are_used != self._facts.get("proxies are used", bool, False) or (are_used and not barred):
+            self._facts.put("proxies are used", are_used)
+            self._set_oldest_reader()
+
+    def _set_oldest_reader(self) -> None:
+        is_barred = self._tallies.get("bar a downgrade", "") or self._facts.get("proxies are used", bool, False)
+        self._facts.put("oldest_reader", READER if is_barred else 1)
 
     def booked(self, uid: int | None = None) -> Amounts:
         tallied = self._tallies.all("booked" if uid is None else f"booked by {uid}")

@@ -6,8 +6,8 @@ The first release writes by position, so its tables get no new column: new state
 cannot keep to this must raise the fact `oldest_reader`, which makes older ones refuse the store.
 """
 
-VERSION = 3  # It rises with each addition, so that the statements below run once more.
-READER = 2  # Ours, to compare with `oldest_reader`. Reader 1 knows no rlimits, second run or shared environment.
+VERSION = 4  # It rises with each addition, so that the statements below run once more.
+READER = 2  # Ours, to compare with `oldest_reader`. Reader 1 knows no rlimits, proxy, second run or shared environment.
 
 _ADD = """INSERT INTO tallies (name, label, value) VALUES {}
           ON CONFLICT (name, label) DO UPDATE SET value = value + excluded.value"""
@@ -86,6 +86,14 @@ CREATE INDEX IF NOT EXISTS services_due ON services (wake_at);
 -- Deploys.
 CREATE TABLE IF NOT EXISTS rolls (id INTEGER PRIMARY KEY, open INTEGER NOT NULL, body BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS rolls_open ON rolls (id) WHERE open;
+-- What each deploy did to each of its services. is_good marks those that replaced the instances, and were kept.
+CREATE TABLE IF NOT EXISTS releases (
+    service TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    is_good INTEGER NOT NULL,
+    body BLOB NOT NULL,
+    PRIMARY KEY (service, number)
+);
 
 CREATE TABLE IF NOT EXISTS specs (id TEXT PRIMARY KEY, body BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS environments (digest TEXT PRIMARY KEY, body BLOB NOT NULL);

@@ -40,14 +40,20 @@ class ServiceTable:
         sql = """SELECT name, body FROM services WHERE CAST(body AS TEXT) GLOB '*"gpus":[1-9]*' ORDER BY name"""
         return [self._decoded(name, body) for name, body in self._db.rows(sql)]
 
+    def peek_proxied(self) -> list[Service]:
+        """Those that use a proxy. SQLite leaves out most of the others."""
+        sql = """SELECT name, body FROM services WHERE instr(body, CAST('"proxy":"' AS BLOB))
+                 OR instr(body, CAST('"port":' AS BLOB)) OR instr(body, CAST('"proxies":[' AS BLOB))"""
+        return [service for name, body in self._db.rows(sql) if (service := self._decoded(name, body)).uses_proxy]
+
     def _decoded(self, name: str, body: bytes) -> Service:
         if name not in self._peeked or self._peeked[name][0] != body:
             self._peeked[name] = (body, decode_service(body))
         return self._peeked[name][1]
 
     def save(self, service: Service, *, wake: bool = False) -> None:
-        """One that has neither a target nor a slot is deleted."""
-        if service.newest or service.slots:
+        """One that has no target, slot or proxy is deleted."""
+        if service.newest or not service.is_empty:
             sql = """INSERT INTO services (name, wake_at, waits_for, body) VALUES (?, ?, ?, ?)
                      ON CONFLICT (name) DO UPDATE SET waits_for = excluded.waits_for, body = excluded.body"""
             self._db.write(sql, service.name, AT_ONCE, service.waits_for, encode(service))
