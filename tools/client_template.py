@@ -9,12 +9,14 @@
 # ruff: noqa: F811
 import contextlib
 import os
+import re
 from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Any, Self, Unpack
 
 from instar import messages as m
 from instar._async_channel import AsyncChannel
 from instar._exchange import RECONNECT_SECONDS
+from instar._search import Search
 from instar._typed import Argument, NoOthers, deadlines, parse, place, wire
 
 
@@ -208,12 +210,23 @@ class AsyncClient:
         """What this node can enforce, and what is wrong with it."""
         return parse(await self.call("Doctor"), m.Diagnosis).findings
 
-    async def logs(self, id: str, **unchecked: Unpack[NoOthers]) -> AsyncGenerator[m.LogChunk, None]:
-        """The output of a job, a service or an instance."""
-        async with contextlib.aclosing(self._channel.stream("Logs", **wire(m.LogsRequest, locals()))) as replies:
-            async for reply in replies:
-                if reply.get("data") or reply.get("gap"):
-                    yield parse(reply, m.LogChunk)
+    async def logs(
+        self, id: str, *, grep: str | re.Pattern[str] | None = None, **unchecked: Unpack[NoOthers]
+    ) -> AsyncGenerator[m.LogChunk, None]:
+        """The output of a job, a service or an instance, or of several.
+
+        Args:
+            grep: Only the lines in which this regular expression is found. It runs here, and `tail` counts those lines.
+        """
+        parameters = wire(m.LogsRequest, locals())
+        search = Search(grep, parameters)
+        for request in search.requests():
+            async with contextlib.aclosing(self._channel.stream("Logs", **request)) as replies:
+                async for reply in replies:
+                    for chunk in search.take(reply):
+                        yield parse(chunk, m.LogChunk)
+            for chunk in search.finish():
+                yield parse(chunk, m.LogChunk)
 
     # if async
     async def events(self, cursor: int | None = None) -> AsyncGenerator[m.Event, None]:

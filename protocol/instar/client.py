@@ -6,12 +6,14 @@ An option that is None is not sent.
 
 import contextlib
 import os
+import re
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
 from instar import messages as m
 from instar._channel import Channel
 from instar._exchange import RECONNECT_SECONDS
+from instar._search import Search
 from instar._typed import Argument, Environment, Many, NoOthers, deadlines, parse, place, wire
 
 
@@ -449,6 +451,7 @@ class Client:
         self,
         id: str,
         *,
+        grep: str | re.Pattern[str] | None = None,
         stream: Literal["stdout", "stderr", "both"] | None = None,
         follow: bool | None = None,
         cursor: str | None = None,
@@ -456,11 +459,15 @@ class Client:
         since_at: float | None = None,
         timestamps: bool | None = None,
         attached: bool | None = None,
+        until_at: float | None = None,
+        also: Many[str] | None = None,
+        contains: Argument | None = None,
         **unchecked: Unpack[NoOthers],
     ) -> Generator[m.LogChunk, None, None]:
-        """The output of a job, a service or an instance.
+        """The output of a job, a service or an instance, or of several.
 
         Args:
+            grep: Only the lines in which this regular expression is found. It runs here, and `tail` counts those lines.
             stream: By default, stdout.
             follow: Go on until the job ends.
             cursor: Go on after the chunk that had this cursor.
@@ -468,11 +475,19 @@ class Client:
             since_at: Start at this Unix time.
             timestamps: Put what was written at different times in different chunks.
             attached: Be the reader that an attached job waits for.
+            until_at: End at this Unix time, also when following.
+            also: More jobs, services or instances, merged with `id` in time order. `tail` counts for each.
+            contains: Only the lines that hold this plain text. `tail` counts those.
         """
-        with contextlib.closing(self._channel.stream("Logs", **wire(m.LogsRequest, locals()))) as replies:
-            for reply in replies:
-                if reply.get("data") or reply.get("gap"):
-                    yield parse(reply, m.LogChunk)
+        parameters = wire(m.LogsRequest, locals())
+        search = Search(grep, parameters)
+        for request in search.requests():
+            with contextlib.closing(self._channel.stream("Logs", **request)) as replies:
+                for reply in replies:
+                    for chunk in search.take(reply):
+                        yield parse(chunk, m.LogChunk)
+            for chunk in search.finish():
+                yield parse(chunk, m.LogChunk)
 
     def events(self, cursor: int | None = None) -> Generator[m.Event, None, None]:
         """Every event after `cursor`, or after this call."""

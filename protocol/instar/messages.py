@@ -581,7 +581,7 @@ class LogsRequest(Request):
     """By default, stdout."""
     follow: bool = False
     """Go on until the job ends."""
-    cursor: _Name | None = None
+    cursor: Annotated[str, Meta(min_length=1, max_length=4096)] | None = None
     """Go on after the chunk that had this cursor."""
     tail: _Count | None = None
     """Without a cursor, start this many lines from the end."""
@@ -591,11 +591,18 @@ class LogsRequest(Request):
     """Put what was written at different times in different chunks."""
     attached: bool = False
     """Be the reader that an attached job waits for."""
+    until_at: Annotated[float, Meta(ge=0)] | None = None
+    """End at this Unix time, also when following."""
+    also: Annotated[list[_Name], Meta(max_length=63)] = []
+    """More jobs, services or instances, merged with `id` in time order. `tail` counts for each."""
+    contains: Annotated[_Text, Meta(min_length=1, max_length=1024)] | None = None
+    """Only the lines that hold this plain text. `tail` counts those."""
 
 
 class LogChunk(Reply):
     """data is base64. It is empty at the end of the output, and with gap, which stands where output is
-    missing; reason then says why. id is the job that wrote it."""
+    missing; reason then says why. A stream that goes on may send an empty chunk for its cursor. id is the job that
+    wrote it. With also, source is the name that it was asked for by, and writer is that or an instance, as web:0."""
 
     stream: str
     data: bytes
@@ -604,6 +611,8 @@ class LogChunk(Reply):
     id: str | None = None
     gap: bool = False
     reason: str | None = None
+    source: str | None = None
+    writer: str | None = None
 
 
 class ListServicesRequest(Request):

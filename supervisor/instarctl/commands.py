@@ -9,7 +9,7 @@ COMMANDS = {
     "run": ("attached", "run a job attached; Ctrl-C cancels it", "run --cpus 2 -- make -j2"),
     "ps": ("listing", "list jobs", "ps --all --label team=ml"),
     "show": ("listing", "show all about a job", "show 12"),
-    "logs": ("logs", "write a job's or a service's output", "logs -f --tail 20 web"),
+    "logs": ("logs", "write the output of jobs or services", "logs -f --tail 20 web worker"),
     "wait": ("control", "wait for jobs, and exit with their status", "wait 12 13"),
     "cancel": ("control", "end jobs: SIGTERM, a grace, SIGKILL", "cancel --grace 30s 12"),
     "signal": ("control", "send a signal to jobs", "signal USR1 12"),

@@ -5,16 +5,18 @@ from __future__ import annotations
 import argparse
 import binascii
 import os
+import re
 import select
 import time
 
 from instar.errors import InstarError
-from instar.text import to_wire
+from instar.text import printable, to_wire
 from instarctl import values
-from instarctl.output import complain, print_json
+from instarctl.output import UsageError, complain, print_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
     from instar._channel import Channel
@@ -22,50 +24,80 @@ if TYPE_CHECKING:
 
 _LONGEST_LINE = 1 << 16
 _LINE_WAIT_SECONDS = 0.4  # How long the start of a line waits for its rest.
+_MOST_IDS = 64
 _CAPPED = "its log is capped"
+# A descriptor of ours, the id of the job whose output goes there, and its name if that comes before each line.
+_Writer = tuple[int, str, str | None]
 
 
 def logs_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-f", "--follow", action="store_true", help="go on until the job ends")
-    add("--stderr", action="store_true", help="its stderr alone; by default a job's stdout, and both of a service")
-    add("-n", "--tail", type=values.number(int, 0), metavar="N", help="start N lines from the end")
+    add("--stderr", action="store_true", help="its stderr alone; by default both, but of one job its stdout")
+    add("-n", "--tail", type=values.number(int, 0), metavar="N", help="start N lines from the end of each")
     add("--since", type=values.past_moment, metavar="WHEN", help="such as 10m, or 2030-01-31T09:00")
+    add("--until", type=values.past_moment, metavar="WHEN", help="as --since; it also ends --follow")
+    add("-g", "--grep", type=_pattern, metavar="PATTERN", help="only the lines that match this regular expression")
     add("-t", "--timestamps", action="store_true", help="put the time before each line")
-    add("id", type=to_wire, metavar="ID")
+    add("ids", nargs="+", type=to_wire, metavar="ID", help="jobs, services or instances; several are merged by time")
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        problem = f"this is no regular expression: {error}; write \\ before a character that stands for itself"
+        raise argparse.ArgumentTypeError(printable(problem)) from None
 
 
 def logs(channel: Channel, options: argparse.Namespace) -> int:
+    id, *also = dict.fromkeys(options.ids)
+    if len(also) >= _MOST_IDS:
+        raise UsageError(f"at most {_MOST_IDS} logs can be merged")
+    if options.until is not None and options.until < (options.since or 0):
+        raise UsageError("--until is before --since; a duration counts back from now")
     if options.stderr:
         stream = "stderr"
-    elif options.id[:1].isalpha():
+    elif also or id[:1].isalpha():
         stream = "both"
     else:
         stream = "stdout"
-    asked = {"follow": options.follow, "tail": options.tail, "sinceAt": options.since, "timestamps": options.timestamps}
-    gaps = copy_logs(channel, as_json=options.json, as_lines=options.is_relayed, id=options.id, stream=stream, **asked)
+    asked = {
+        "id": id,
+        "also": also or None,
+        "stream": stream,
+        "follow": options.follow,
+        "tail": options.tail,
+        "sinceAt": options.since,
+        "untilAt": options.until,
+        "timestamps": options.timestamps,
+    }
+    gaps = copy_logs(channel, as_json=options.json, as_lines=options.is_relayed, grep=options.grep, **asked)
     return int(any(reason != _CAPPED for reason in gaps))
 
 
-def copy_logs(channel: Channel, *, as_json: bool, as_lines: bool = False, **request: Any) -> list[str]:
+def copy_logs(
+    channel: Channel, *, as_json: bool, as_lines: bool = False, grep: re.Pattern[str] | None = None, **request: Any
+) -> list[str]:
     """Returns the reason for each gap. `as_lines` is for a reader that shows nothing before a newline."""
-    id = request["id"]
+    ids = [request["id"], *(request.get("also") or ())]
     gaps = []
-    printer = _Printer(is_shared=id[:1].isalpha(), as_lines=as_lines, has_stamps=bool(request.get("timestamps")))
+    printer = _Printer(ids, as_lines=as_lines, has_stamps=bool(request.get("timestamps")))
     try:
-        for chunk in channel.stream("Logs", **request):
+        for chunk in _matches(channel, grep, request) if grep else channel.stream("Logs", **request):
             if chunk.get("gap"):
                 gaps.append(chunk.get("reason") or _CAPPED)
             if as_json:
                 if chunk["data"] or chunk["gap"]:
                     print_json(chunk)
             elif chunk.get("gap"):
+                id = chunk.get("source") or ids[0]
                 what = f"older output of {id} is gone" if gaps[-1] == _CAPPED else f"output of {id} is missing here"
                 printer.interject(f"{what}, as {gaps[-1]}")
             elif chunk.get("data"):
                 fd = 2 if chunk["stream"] == "stderr" and request["stream"] == "both" else 1
-                printer.add((fd, chunk["id"]), binascii.a2b_base64(chunk["data"]), chunk["at"])
-            if request["follow"]:
+                printer.add((fd, chunk["id"], chunk.get("writer")), binascii.a2b_base64(chunk["data"]), chunk["at"])
+            if request["follow"] and not grep:
                 channel.wake_at = printer.show_overdue(chunk.get("at"))
     except InstarError:
         printer.show_pending()
@@ -74,22 +106,30 @@ def copy_logs(channel: Channel, *, as_json: bool, as_lines: bool = False, **requ
     return gaps
 
 
+def _matches(channel: Channel, pattern: re.Pattern[str], parameters: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    from instar._search import Search
+
+    search = Search(pattern, parameters)
+    for request in search.requests():
+        for reply in channel.stream("Logs", **request):
+            yield from search.take(reply)
+        yield from search.finish()
+
+
 class _Printer:
-    """A service's instances share its log, so an unfinished line waits a moment, or another could cut into it.
+    """Where several write, as a service's instances do, an unfinished line waits, or another could cut into it."""
 
-    A writer is a descriptor of ours and the id of the instance whose output goes there.
-    """
-
-    def __init__(self, *, is_shared: bool, as_lines: bool, has_stamps: bool) -> None:
-        self._waits_for_lines = is_shared or as_lines
+    def __init__(self, ids: list[str], *, as_lines: bool, has_stamps: bool) -> None:
+        self._waits_for_lines = len(ids) > 1 or ids[0][:1].isalpha() or as_lines
+        self._width = max(len(f"{id}:0" if id[:1].isalpha() and ":" not in id else id) for id in ids)
         self._as_lines = as_lines
         self._has_stamps = has_stamps
         self._file = {1: 1, 2: 1 if os.path.sameopenfile(1, 2) else 2}
-        self._in_line: dict[int, tuple[int, str]] = {}  # The writer that has left each file in the middle of a line.
+        self._in_line: dict[int, _Writer] = {}  # The writer that has left each file in the middle of a line.
         # Each writer's unfinished line, when that was written, and when it is due to be shown.
-        self._pending: dict[tuple[int, str], tuple[bytes, float, float]] = {}
+        self._pending: dict[_Writer, tuple[bytes, float, float]] = {}
 
-    def add(self, writer: tuple[int, str], data: bytes, at: float) -> None:
+    def add(self, writer: _Writer, data: bytes, at: float) -> None:
         if not self._waits_for_lines:
             self._show(writer, data, at)
             return
@@ -127,7 +167,7 @@ class _Printer:
         if os.isatty(2):
             write_all(2, b"\r")  # The terminal may be in raw mode.
 
-    def _show(self, writer: tuple[int, str], data: bytes, at: float) -> None:
+    def _show(self, writer: _Writer, data: bytes, at: float) -> None:
         if not data:
             return
         fd = writer[0]
@@ -137,14 +177,24 @@ class _Printer:
         if before and before != writer and self._waits_for_lines:
             write_all(before[0], b"\n")
             before = None
-        write_all(fd, _stamped(data, at, before is not None) if self._has_stamps else data)
+        write_all(fd, _prefixed(data, self._prefix(writer[2], at), before is not None))
         if not data.endswith(b"\n"):
             self._in_line[self._file[fd]] = writer
 
+    def _prefix(self, name: str | None, at: float) -> bytes:
+        prefix = ""
+        if name:
+            self._width = max(self._width, len(name))
+            prefix = f"{printable(name):<{self._width}} | "
+        if self._has_stamps:
+            prefix += time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(at % 1 * 1000):03}%z ", time.localtime(at))
+        return prefix.encode()
 
-def _stamped(data: bytes, at: float, in_line: bool) -> bytes:
-    stamp = time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(at % 1 * 1000):03}%z ", time.localtime(at)).encode()
-    return (b"" if in_line else stamp) + data[:-1].replace(b"\n", b"\n" + stamp) + data[-1:]
+
+def _prefixed(data: bytes, prefix: bytes, in_line: bool) -> bytes:
+    if not prefix:
+        return data
+    return (b"" if in_line else prefix) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
 
 
 def write_all(fd: int, data: bytes) -> None:

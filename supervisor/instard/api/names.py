@@ -1,12 +1,14 @@
 """What a name means to a method about jobs: a service, one of its instances, or a job on several nodes."""
 
 import functools
+from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
 import msgspec
 
 from instar import messages as m
+from instard.api.merging import is_plain, read_merged
 from instard.api.streams import StreamMethods
 from instard.errors import refusal
 from instard.logs.reading import Source
@@ -34,6 +36,9 @@ class Names:
         return functools.partial(self._by_name, method, handler)
 
     def _by_name(self, method: str, handler: Handler, call: Call, request: Any) -> object:
+        if method == "Logs" and not is_plain(request):
+            find = functools.partial(self._source, call, request.stream, functools.cache(self._services.get))
+            return read_merged(self._streams, find, call, request)
         if not request.id[0].isalpha():
             return handler(call, request)
         (name, _, index), progress = request.id.partition(":"), call.progress
@@ -76,6 +81,26 @@ class Names:
 
     def _logs(self, call: Call, request: m.LogsRequest, name: str, index: str) -> object:
         service = self._services.get(name) if call.progress else self._find_for_job(name)
+        return self._streams.read_from(self._service_source(call, service, name, index), call, request)
+
+    def _source(
+        self, call: Call, stream: str, get: Callable[[str], Service | None], id: str, progress: dict[str, Any]
+    ) -> Source:
+        """`progress` is that of this id alone."""
+        name, _, index = id.partition(":")
+        if not id[0].isalpha():
+            return self._streams.source_of(call.caller, id, stream)
+        if not progress and get(name) is None:
+            part = self._jobs.part_named(id, call.caller.uid)
+            if part:
+                progress["part"] = part
+            else:
+                self._find_for_job(name)
+        if "part" in progress:
+            return self._streams.source_of(call.caller, progress["part"], stream)
+        return self._service_source(call, get(name), name, index)
+
+    def _service_source(self, call: Call, service: Service | None, name: str, index: str) -> Source:
         if index and not (index.isascii() and index.isdecimal() and len(index) < 6):
             raise refusal("InvalidRequest", f"an instance is named like {name}:0")
         if not call.caller.is_admin:
@@ -84,9 +109,7 @@ class Names:
             except ValueError:
                 uid = -1
             call.caller.require_owner(uid, f"read the output of service {name}")
-        return self._streams.read_from(
-            Source(name, service is None, index=int(index) if index else None), call, request
-        )
+        return Source(name, service is None, index=int(index) if index else None, is_service=True)
 
 
 def _inner(call: Call) -> Call:

@@ -1,13 +1,16 @@
 """The methods Logs and Input."""
 
 import re
+from collections.abc import Hashable
 
 from instar.errors import CallError
 from instar.messages import InputRequest, InputTaken, LogChunk, LogsRequest
 from instard.api.lookup import find_own
 from instard.errors import refusal
+from instard.logs.log import Log
 from instard.logs.reading import Reading, Source
 from instard.model import ids
+from instard.rpc.access import Caller
 from instard.rpc.calls import Call, More, Wait
 from instard.runner.keeper import Keeper
 from instard.runner.streams import Streams
@@ -56,24 +59,41 @@ class StreamMethods:
         return None
 
     def read(self, call: Call, request: LogsRequest) -> LogChunk | More | Wait:
-        record = find_own(self._store, call.caller, request.id, "read the output of")
+        source = self.source_of(call.caller, request.id, request.stream)
+        if source.is_placed:
+            return self.read_from(source, call, request)
+        if request.follow and not source.is_finished:
+            return Wait(self.growth_of(source, 0))
+        return LogChunk("stdout", b"", "0")
+
+    def source_of(self, caller: Caller, id: str, stream: str) -> Source:
+        record = find_own(self._store, caller, id, "read the output of")
         job = record.job
         if job.array:
             first = f"{job.id}_{re.split('[-,]', job.array.indices)[0]}"
             raise refusal("WrongState", f"{job.id} is an array; name one of its tasks, such as {first}", id=job.id)
-        path = {"stdout": job.output, "stderr": job.error}.get(request.stream)
+        path = {"stdout": job.output, "stderr": job.error}.get(stream)
         if path and path not in ("/dev/stdout", "/dev/stderr"):
-            raise refusal("WrongState", f"job {job.id} writes its {request.stream} to {path}", id=job.id)
+            raise refusal("WrongState", f"job {job.id} writes its {stream} to {path}", id=job.id)
         source = Source(job.id, record.is_finished, can_grow=job.pid is not None, end=record.log_end)
         if not job.service:
             source.child = ids.child_of(record)
         elif job.pid is not None:
             source.name, source.number, source.start = job.service, int(job.id), record.run.log_start
-        elif request.follow and not record.is_finished:  # Where an instance's output starts is not known yet.
-            return Wait(topics.state_of(job.id))
         else:
-            return LogChunk("stdout", b"", "0")
-        return self.read_from(source, call, request)
+            source.is_placed = False
+        return source
+
+    def log_of(self, name: str, written_to: int) -> Log:
+        return self._streams.log(name, written_to)
+
+    def growth_of(self, source: Source, offset: int) -> Hashable:
+        """The topic that is notified when there may be more to read, or the source has finished."""
+        if not source.is_placed:
+            return topics.state_of(source.name)
+        if not source.can_grow:
+            return topics.output_of(source.name)
+        return self._streams.watch(source.name, offset)
 
     def read_from(self, source: Source, call: Call, request: LogsRequest) -> LogChunk | More | Wait:
         reading = Reading(self._streams.log(source.name, source.end), source, request, call.progress)
@@ -84,9 +104,10 @@ class StreamMethods:
             return More(chunks) if call.more or not chunks else chunks[0]
         if source.is_finished or not request.follow:
             return reading.marker()
-        if not source.can_grow:
-            return Wait(topics.output_of(source.name))
-        return Wait(self._streams.watch(source.name, reading.offset))
+        if call.more and request.tail is not None and request.cursor is None and not call.progress.get("is_marked"):
+            call.progress["is_marked"] = True  # With no cursor, a caller that resumed would count from a later end.
+            return More([reading.marker()])
+        return Wait(self.growth_of(source, reading.offset))
 
 
 def _cut_short(id: str) -> CallError:

@@ -62,7 +62,7 @@ class Log:
         with open(f"{self.folder}/{start}", "rb", buffering=0) as file:
             return os.pread(file.fileno(), length, offset - start)
 
-    def after(self, offset: int) -> tuple[list[Entry], int, bool]:
+    def after(self, offset: int, most: int = _ENTRIES_PER_STEP) -> tuple[list[Entry], int, bool]:
         """Some entries, the offset to go on from, and whether anything was skipped because it is gone."""
         position = bisect.bisect_right(self._starts, offset)
         following = self._starts[position] if position < len(self._starts) else self._written_to
@@ -71,14 +71,14 @@ class Log:
         except FileNotFoundError:
             block = b""
         entries, at = list[Entry](), 0
-        while len(entries) < _ENTRIES_PER_STEP and (entry := _parse(block, at, offset)):
+        while len(entries) < most and (entry := _parse(block, at, offset)):
             entries.append(entry)
             at = entry.end - offset
         if entries or following <= offset:
             return entries, offset + at, False
         return [], following, True
 
-    def before(self, offset: int) -> tuple[list[Entry], int]:
+    def before(self, offset: int, most: int = _ENTRIES_PER_STEP) -> tuple[list[Entry], int]:
         """Some entries, the latest first, and the offset to go back from."""
         if not (position := bisect.bisect_left(self._starts, offset)):
             return [], offset
@@ -89,7 +89,7 @@ class Log:
         except FileNotFoundError:
             return [], start
         entries, at = list[Entry](), len(block)
-        while len(entries) < _ENTRIES_PER_STEP and at >= FRAMING:
+        while len(entries) < most and at >= FRAMING:
             begin = at - FRAMING - TRAILER.unpack_from(block, at - TRAILER.size)[0]
             if begin >= 0 and (entry := _parse(block, begin, base)) and entry.end == base + at:
                 entries.append(entry)

@@ -8,7 +8,7 @@ from instar.messages import LogChunk, LogsRequest
 from instard.errors import refusal
 from instard.logs.log import Entry, Log
 
-_NAMES = ("stdout", "stderr")
+STREAMS = ("stdout", "stderr")
 
 
 class Source(Struct):
@@ -22,6 +22,8 @@ class Source(Struct):
     index: int | None = None
     end: int = 0  # How far it is known to have been written.
     child: str | None = None  # The keeper's child that waits for an attached reader.
+    is_service: bool = False
+    is_placed: bool = True  # Where an instance's output starts is not known until it has a process.
 
 
 class Reading:
@@ -35,16 +37,17 @@ class Reading:
         # Without follow, a job that writes faster than the caller reads must not keep it for ever.
         progress.update(offset=source.start, skip=0, lines=None, end=None if request.follow else log.end())
         if request.cursor is not None:
-            if not (request.cursor.isascii() and request.cursor.isdecimal() and len(request.cursor) < 19):
-                raise refusal("InvalidRequest", "cursor must be that of an earlier reply")
-            progress["offset"] = int(request.cursor)
+            self._resume(request.cursor)
         elif request.tail is not None:
-            entries, whole_to = log.before(log.end())
+            entries, whole_to = log.before(log.end(), 1)
             progress.update(offset=entries[0].end if entries else whole_to, lines=request.tail or None, is_last=True)
         elif request.since_at is not None:
-            first, _, _ = log.after(log.oldest)
+            first, _, _ = log.after(log.oldest, 1)
             if first and first[0].at < request.since_at:
                 progress["offset"] = max(log.start_of(request.since_at), source.start)
+
+    def _resume(self, cursor: str) -> None:
+        self._progress["offset"] = offset_in(cursor)
 
     @property
     def offset(self) -> int:
@@ -53,7 +56,11 @@ class Reading:
     def _wants(self, entry: Entry) -> bool:
         source, request = self._source, self._request
         is_theirs = source.number in (None, entry.number) and source.index in (None, entry.index)
-        return is_theirs and request.stream in ("both", _NAMES[entry.stream]) and entry.at >= (request.since_at or 0)
+        is_in_time = entry.at >= (request.since_at or 0) and not self._is_too_late(entry)
+        return is_theirs and request.stream in ("both", STREAMS[entry.stream]) and is_in_time
+
+    def _is_too_late(self, entry: Entry) -> bool:
+        return self._request.until_at is not None and entry.at > self._request.until_at
 
     def step(self, *, only_one: bool) -> list[LogChunk] | None:
         """None at the end of what there is."""
@@ -87,7 +94,7 @@ class Reading:
     def _chunk(self, group: list[Entry]) -> LogChunk:
         first, data = group[0], b"".join(entry.data for entry in group)
         id = str(first.number or self._source.name)
-        return LogChunk(_NAMES[first.stream], data, str(group[-1].end), first.at, id)
+        return LogChunk(STREAMS[first.stream], data, str(group[-1].end), first.at, id)
 
     def marker(self, *, gap: str | None = None) -> LogChunk:
         """`gap` is why output is missing here."""
@@ -98,14 +105,28 @@ class Reading:
         progress = self._progress
         entries, offset = self._log.before(self.offset)
         for entry in filter(self._wants, entries):
-            # The newline that ends the output starts no line.
-            data = entry.data.removesuffix(b"\n") if progress.pop("is_last", False) else entry.data
-            if (count := data.count(b"\n")) >= progress["lines"]:
-                progress.update(offset=entry.start, skip=len(data.rsplit(b"\n", progress["lines"])[0]) + 1, lines=None)
+            skip = self._count_back(entry)
+            if skip is not None:
+                progress.update(offset=entry.start, skip=skip, lines=None)
                 return
-            progress["lines"] -= count
         progress["offset"] = offset
         if entries and entries[-1].at < (self._request.since_at or 0):
             progress["lines"] = None
         elif offset <= max(self._log.oldest, self._source.start):
             progress.update(offset=self._source.start, lines=None)
+
+    def _count_back(self, entry: Entry) -> int | None:
+        """Where in this entry the tail starts, if it does."""
+        progress = self._progress
+        # The newline that ends the output starts no line.
+        data = entry.data.removesuffix(b"\n") if progress.pop("is_last", False) else entry.data
+        if (count := data.count(b"\n")) >= progress["lines"]:
+            return len(data.rsplit(b"\n", progress["lines"])[0]) + 1
+        progress["lines"] -= count
+        return None
+
+
+def offset_in(cursor: str) -> int:
+    if not (cursor.isascii() and cursor.isdecimal() and len(cursor) < 19):
+        raise refusal("InvalidRequest", "cursor must be that of an earlier reply")
+    return int(cursor)

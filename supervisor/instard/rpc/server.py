@@ -83,6 +83,7 @@ class Server:
 
     async def nap(self, seconds: float) -> None:
         """Returns once a connection needs a turn, on `end_nap`, or after that long."""
+        seconds = min(seconds, self._notifier.seconds_until_due())
         if self._is_starved:  # The listener stays readable, and we would spin.
             self._is_starved = False
             await trio.sleep(0.01)
@@ -99,6 +100,7 @@ class Server:
 
     def poll(self) -> None:
         """Accept, and note who has sent something. That is read in the sender's own turn."""
+        self._notifier.notify_due()
         for fd, events in self._epoll.poll(0, len(self._connections) + len(self._accepting) + 1):
             if connection := self._connections.get(fd):
                 self._on_events(connection, events)
