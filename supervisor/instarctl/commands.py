@@ -28,7 +28,7 @@ COMMANDS = {
     "rollback": ("services", "deploy the previous good release of services", "rollback web worker"),
     "abort": ("services", "roll back the deploy in progress", "abort web"),
     "scale": ("services", "set the number of a service's instances", "scale worker 4"),
-    "import": ("supervisord", "print our config for a supervisord.conf", "import supervisord supervisord.conf"),
+    "import": ("importing", "print our config for a supervisord.conf or a Procfile", "import procfile Procfile"),
     "status": ("node", "show the daemon", "status --json"),
     "drain": ("node", "start no more jobs", "drain --reason 'new driver' --wait"),
     "undrain": ("node", "start jobs again", "undrain"),

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
-import json
 import re
-import sys
 import unicodedata
 from typing import Any
 
-from instar._channel import Channel
 from instar._units import MAX_INSTANCES
-from instar.text import printable
-from instarctl.output import Failure, complain, print_json
-from instarctl.supervisord_file import MAX_BYTES, Section, read
+from instarctl.output import Failure
+from instarctl.supervisord_file import Section, read
 from instarctl.supervisord_program import Inherited, inherited_from, settings_of
 
 _CARRIED = {
@@ -79,39 +74,6 @@ _ALWAYS = (
     "the order of starts and stops: services start and stop together, unless after = [...] orders them",
 )
 _RETRIES = "the pauses between failed starts: they double from 1s; a crash after a good start counts as the first"
-
-
-def import_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("format", choices=["supervisord"])
-    parser.add_argument("file", metavar="FILE")
-
-
-def import_(channel: Channel, options: argparse.Namespace) -> None:
-    services, notes = convert(options.file)
-    if options.json:
-        print_json({"services": services, "notes": notes})
-        return
-    lines = [f"# Not carried over: {printable(note)}" for note in notes]
-    for name, settings in services.items():
-        lines += ["", f"[services.{name}]", *(f"{key} = {_toml(value)}" for key, value in settings.items())]
-    config = "\n".join(lines).encode() + b"\n"
-    if len(config) > MAX_BYTES:
-        raise Failure(f"{options.file} makes a config of more than 4 MiB; import its programs a few at a time")
-    sys.stdout.buffer.write(config)
-    if notes and not sys.stdout.isatty():
-        complain("\n  ".join(["not carried over:", *map(printable, notes)]))
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, dict):
-        pairs = (
-            f"{key if re.fullmatch('[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(v)}" for key, v in value.items()
-        )
-        return f"{{ {', '.join(pairs)} }}"
-    text = json.dumps(value, ensure_ascii=False)
-    if re.search("[\ud800-\udfff]", text):
-        raise Failure("a path or an environment variable is not UTF-8, which TOML cannot hold")
-    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
 
 
 def convert(path: str) -> tuple[dict[str, dict[str, Any]], list[str]]:

@@ -20,6 +20,7 @@ from instar._exchange import Exchange
 from instar._methods import METHODS
 from instar.errors import CallError, InstarError, ProtocolError
 from instarctl import supervisord
+from instarctl.importing import to_toml
 from instarctl.output import Failure
 from instard.config.convert import convert
 from instard.config.load import Document
@@ -94,7 +95,7 @@ def test_the_importer_prints_a_config_that_loads(name, keys, junk):
         lines = "".join(f"{key}={value}\n" for key, value in {"command": "x", **keys}.items())
         Path(folder, "s.conf").write_text(f"[program:{name}]\n{lines}{junk}")
         services, _ = supervisord.convert(f"{folder}/s.conf")
-        text = f"services = {supervisord._toml(services)}"
+        text = f"services = {to_toml(services)}"
         assert tomllib.loads(text)["services"] == services
         sources = Sources("/c.toml", True, {"/c.toml": text.encode()}, stored=True)
         document = Document(sources)
@@ -113,7 +114,7 @@ services = table_of(Service, ready=probes, health=probes).map(lambda keys: {"a":
 @many
 @given(st.one_of(table_of(Config, **sections), services.map(lambda each: {"services": each})))
 def test_configs(tree):
-    text = "".join(f"{key} = {supervisord._toml(value)}\n" for key, value in tree.items())
+    text = "".join(f"{key} = {to_toml(value)}\n" for key, value in tree.items())
     sources = Sources("/c.toml", True, {"/c.toml": text.encode()}, stored=True)
     resolve = socket.getaddrinfo
     socket.getaddrinfo = lambda host, *rest, **options: resolve(host, *rest, flags=socket.AI_NUMERICHOST, **options)
