@@ -8,7 +8,9 @@ import os
 import platform
 import sys
 
+ALL = ("pause", "reconfigure", "status", "batch", "one_job", "size", "growth", "nodes", "deploys", "stalls")
+
 print(f"{os.cpu_count()} CPUs, Linux {platform.release()}, Python {platform.python_version()}")
-for name in sys.argv[1:] or ("pause", "reconfigure", "status", "batch", "one_job", "size", "growth", "nodes", "stalls"):
+for name in sys.argv[1:] or ALL:
     module, *arguments = name.split(":")
     importlib.import_module(module).main(*arguments)

@@ -19,16 +19,14 @@ file = %(here)s/supervisor.sock
 serverurl = unix://%(here)s/supervisor.sock
 [rpcinterface:supervisor]
 supervisor.rpcinterface_factory = supervisor.rpcinterface:make_main_rpcinterface
-[program:sleep]
-command = sleep 3600
-startsecs = 0
 """
+SLEEP = "[program:sleep]\ncommand = sleep 3600\nstartsecs = 0\n"
 
 
 @contextlib.contextmanager
-def supervisord(folder):
+def supervisord(folder, program=SLEEP):
     """Gives its pid and its status command."""
-    (config := folder / "supervisord.conf").write_text(SUPERVISORD)
+    (config := folder / "supervisord.conf").write_text(SUPERVISORD + program)
     status = [rig.BIN / "supervisorctl", "-c", config, "status"]
     with subprocess.Popen([rig.BIN / "supervisord", "-c", config]) as peer:
         try:

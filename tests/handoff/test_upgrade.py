@@ -13,7 +13,8 @@ import pytest
 from tests.support.harness import PATIENCE, alive, free_port, hook, until
 from tests.support.installs import RELEASES, Environment, build_wheel, check_out, copy_source
 from tests.support.load import Load
-from tests.support.services import service
+from tests.support.services import deploy, look, service
+from tests.support.site import Site
 
 pytestmark = pytest.mark.long
 
@@ -321,3 +322,39 @@ def test_the_earlier_release_runs_long_commands_whole_and_keeps_the_sums_right(m
     with contextlib.closing(sqlite3.connect(node.dir / "state/instar.db")) as store:
         assert store.execute("SELECT sum(abs(value)) FROM tallies WHERE name GLOB 'stored*'").fetchone() == (0,)
         assert store.execute("SELECT count(*) FROM environments").fetchone() == (0,)
+
+
+@once
+def test_a_proxy_follows_an_upgrade_outlives_the_next_and_bars_going_back(make_node, tmp_path, old, new):
+    point(current := tmp_path / "current", old)
+    site = Site(node := make_node(bin=current / "bin"))
+    site.release("v1")
+    plain = service("plain", cwd="current")
+    node.configure(plain)
+    node.start().client.restart_services("plain")
+    point(current, new)
+    assert "upgrade in one reconfigure" in deploy(node, plain, site.config(), status=1)
+    deploy(node, plain)
+    deploy(node, plain, site.config())
+    proxy = site.proxy().pid
+
+    with site.under_load() as seen:
+        point(current, old)
+        assert "much newer instar" in deploy(node, plain, status=1)
+        point(current, installed(copy_source(tmp_path / "source", "99.1"), tmp_path / "newer"))
+        deploy(node, plain, site.config())
+        assert (node.status().keeper_version, site.proxy().pid) == ("99.1", proxy)
+        site.release("v2")
+        node.cli("restart", "--all")
+        node.cli("rollback", "web", "plain")  # To a release that the earlier instar deployed, and never recorded.
+    assert set(seen()) == {"v1 200", "v2 200"} and look(node, "plain").cwd.endswith("v1")
+
+    deploy(node, plain)
+    until(lambda: len(node.client.list_services()) == 1)
+    point(current, old)
+    node.client.reconfigure()
+    node.client.restart_services("plain")
+    point(current, new)
+    node.client.reconfigure()
+    last = node.client.list_releases("plain")[-1]
+    assert (last.action, last.is_live, os.path.basename(last.cwd)) == ("unknown", True, "v2")

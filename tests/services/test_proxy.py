@@ -77,6 +77,7 @@ def test_a_request_reaches_an_instance_on_its_own_port_and_says_who_sent_it(site
     assert node.metric("instar_service_cpu_seconds_total", service="web") > before > 0
 
     proxy = site.proxy()
+    assert node.client.get_job("web:proxy").id == proxy.id and node.output("web:proxy", stream="both") == b""
     assert stat.S_IMODE(os.stat(f"{proxy.cwd}/{proxy.id}.sock").st_mode) == 0o600
     assert "Uid:\t0" not in Path(f"/proc/{proxy.pid}/status").read_text()
     assert b"[WARNING]" not in node.output("web", stream="both")

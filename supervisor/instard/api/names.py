@@ -11,6 +11,7 @@ from instar import messages as m
 from instard.api.merging import is_plain, read_merged
 from instard.api.streams import StreamMethods
 from instard.errors import refusal
+from instard.logs.log import PROXY_INDEX
 from instard.logs.reading import Source
 from instard.model.service import Service
 from instard.rpc.calls import Call, Handler, More, Steps, Wait
@@ -56,6 +57,8 @@ class Names:
                 raise refusal("InvalidRequest", f"{name} is a service; {_INSTEAD[method].format(name=name)}")
             slots = [slot for slot in service.current() if index in ("", str(slot.index))]
             jobs = [(slot.job or slot.last) if index else slot.job for slot in slots]
+            if index == "proxy":
+                jobs = [proxy.job for proxy in service.proxies if not proxy.retiring][:1]
             ids = [id for id in jobs if id]
             if not ids:
                 raise refusal("WrongState", f"{request.id} is not running; see `instar services`", id=request.id)
@@ -101,6 +104,8 @@ class Names:
         return self._service_source(call, get(name), name, index)
 
     def _service_source(self, call: Call, service: Service | None, name: str, index: str) -> Source:
+        if index == "proxy":
+            index = str(PROXY_INDEX)
         if index and not (index.isascii() and index.isdecimal() and len(index) < 6):
             raise refusal("InvalidRequest", f"an instance is named like {name}:0")
         if not call.caller.is_admin:

@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from instar._units import MAX_INSTANCES
 from instard.keeper.logs import FRAMING, HEADER, MAX_ENTRY_BYTES, TRAILER, segments
 
+PROXY_INDEX = MAX_INSTANCES  # In a service's log, as no instance has it.
 _BLOCK_BYTES = 2 * (MAX_ENTRY_BYTES + FRAMING)
 _ENTRIES_PER_STEP = 1000
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from instar.messages import LogChunk, LogsRequest
 from instar.text import from_wire
-from instard.logs.log import Entry, Log
+from instard.logs.log import PROXY_INDEX, Entry, Log
 from instard.logs.reading import STREAMS, Reading, Source, offset_in
 from instard.logs.sieve import Sieve
 
@@ -86,7 +86,8 @@ class Strand(Reading):
         data = self._sieve.sift(entry) if self._sieve else entry.data
         if not data or not is_new:
             return None
-        writer = f"{source.name}:{entry.index}" if source.is_service else id
+        index = "proxy" if entry.index == PROXY_INDEX else entry.index
+        writer = f"{source.name}:{index}" if source.is_service else id
         job = str(entry.number or source.name)
         return LogChunk(STREAMS[entry.stream], data, "", entry.at, job, source=id, writer=writer)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from instar._units import MAX_INSTANCES
 from instar.errors import CallError
 from instar.messages import Job, Limits
 from instar.text import from_wire
@@ -14,6 +13,7 @@ from instard.config.model import Jobs
 from instard.errors import cause
 from instard.gpus.pool import GpuPool, without_selectors
 from instard.keeper.child import look_up, own_groups
+from instard.logs.log import PROXY_INDEX
 from instard.model import ids
 from instard.model.job import Chain, Record, Spec
 from instard.model.starting import why_keeper_is_too_old
@@ -94,7 +94,7 @@ class Launches:
         """An instance writes to its service's log, and a later run goes on in its job's."""
         job = record.job
         shared = job.service or (job.id if record.run.number > 1 else None)
-        index = MAX_INSTANCES if record.is_proxy else job.service_index  # The keeper knows a service's child by it.
+        index = PROXY_INDEX if record.is_proxy else job.service_index  # The keeper knows a service's child by it.
         log = {"log": shared, "index": index, "cap": spec.log_bytes or self._config.log_size}
         return {**log, "owner": job.uid} if spec.by_user else log
 
