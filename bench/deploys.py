@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import statistics
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import rig
 from status import supervisord
 
 sys.path.append(str(Path(__file__).parent.parent))
+from tests.support.harness import free_port
 from tests.support.servers import SERVERS, Report, Server, under_wrk, wrk_command
 
 CONNECTIONS, ROUNDS, SECONDS = 16, 9, 2
@@ -32,11 +32,6 @@ frontend in
 backend app
     server one 127.0.0.1:{backend}
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 def answers(server, name):

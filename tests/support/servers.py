@@ -1,15 +1,15 @@
 """Five common servers as their users run them, their releases, and wrk."""
 
 import contextlib
+import os
 import re
 import shlex
 import signal
 import subprocess
 import sys
 import urllib.request
-from pathlib import Path
 
-BIN = Path(sys.executable).parent
+from tests.support.harness import BIN, until
 
 NODE = """
 require("http").createServer((request, response) => {
@@ -104,6 +104,7 @@ def under_wrk(url, connections):
             command = ["nice", *wrk_command(url, connections=connections, keep_alive=keep_alive)]
             loads.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True)))
             stack.callback(loads[-1].kill)
+            until(lambda: len(os.listdir(f"/proc/{loads[-1].pid}/task")) > 1, "wrk to start its thread")
         yield reports
         for load in loads:
             load.send_signal(signal.SIGINT)
