@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 from tests.support.harness import free_port
 from tests.support.servers import SERVERS, Report, Server, under_wrk, wrk_command
 
-CONNECTIONS, ROUNDS, SECONDS = 16, 9, 2
+CONNECTIONS, ROUNDS, SECONDS = 16, 21, 1
 STEPS = ("good", "crashes", "500", "rollback", "reconfigure", "kill -9")
 BY_HAND = """
 defaults
@@ -143,7 +143,8 @@ def rates(kind):
     with served(kind) as (server, client):
         port, backend = free_port(), client.list_services("web")[0].instances[0].port
         (config := server.folder / "by-hand.cfg").write_text(BY_HAND.format(port=port, backend=backend))
-        with subprocess.Popen(["haproxy", "-f", config]) as peer:
+        # In a session of its own, like ours, as the kernel shares the CPUs out by session.
+        with subprocess.Popen(["haproxy", "-f", config], start_new_session=True) as peer:
             try:
                 rig.until(lambda: answers(Server(kind, server.folder, port), "v1"))
                 for keep_alive in (True, False):

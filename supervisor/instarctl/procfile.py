@@ -34,6 +34,10 @@ def convert(path: str, port: int | None = None) -> tuple[dict[str, dict[str, Any
         if has_release and each.name != "release":
             settings["after"] = ["release"]
         services[each.name] = settings | _role(each.name, port, notes)
+        if re.search(r"\b(celery|rq|rqworker)\b", each.command):
+            notes.append(f"{each.name}: for it to finish its tasks, set stop_children = false and a long grace")
+    if has_env_file and os.path.islink(folder) and not os.path.islink(env_file):
+        notes.append(f"{env_file} is in a release, but only a reconfigure reads it; move it out, and change env_files")
     if not has_env_file and os.path.islink(env_file) and not os.path.exists(env_file):
         notes.append(f"{env_file} is a link that leads nowhere, so it is not in env_files")
     return services, [*notes, _ALWAYS]
@@ -74,6 +78,8 @@ def _role(name: str, port: int, notes: list[str]) -> dict[str, Any]:
         notes.append("release: the others start once it has exited 0, and `instar restart --all` runs it first")
         return {"ready": "exit", "ready_timeout": "10m"}
     if name in _ONE_OFF:
-        notes.append(f"{name}: it is a one-off, so it is not started; run one with `instar run --as {name} -- COMMAND`")
+        notes.append(
+            f"{name}: it is a one-off, so it is not started; run one with `instar run --pty --as web -- COMMAND`"
+        )
         return {"autostart": False}
     return {}

@@ -60,7 +60,8 @@ def test_each_type_gets_its_role_and_the_link_stays(tmp_path):
         },
         "console": {"command": ["./manage.py", "shell"], "env": {"PORT": "8300"}, "autostart": False, **later},
     }
-    assert "restart --all" in notes and "run --as console" in notes and "hunter2" not in config + notes
+    assert "restart --all" in notes and "run --pty --as web" in notes and "hunter2" not in config + notes
+    assert "stop_children = false" in notes and "only a reconfigure reads it" in notes
 
     config, _ = run("procfile", "--port", "81", "Procfile", cwd=current, PWD="/")  # A stale $PWD is not believed.
     web = tomllib.loads(config)["services"]["web"]

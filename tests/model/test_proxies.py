@@ -171,7 +171,7 @@ def test_a_new_shape_waits_for_its_instances_and_its_canary():
     assert reviewed(proxy_in(P.SERVING), next=NEW_SHAPE, ready=(1, 2)) == starts
     canary = {"next": replace(NEW_SHAPE, settings=replace(NEW_SHAPE.settings, canary=Canary())), "ready": (1, 2)}
     assert reviewed(proxy_in(P.SERVING), trial=Trial(NOW, {}), **canary) == waits
-    assert reviewed(proxy_in(P.SERVING), trial=Trial(NOW, {}, "passed"), **canary) == starts
+    assert reviewed(proxy_in(P.SERVING), trial=Trial(NOW, {}, outcome="passed"), **canary) == starts
 
 
 def test_a_verdict_retires_the_other_shape():

@@ -111,7 +111,9 @@ def test_going_back_takes_the_release_and_leaves_what_is_about_the_node():
     live.watched_until, live.relapse = 100, "it crashed"
     earlier.watched_until, earlier.configured, earlier.stopped_by = 50, Settings(["b"]), "ann"
     settings = Settings(["a"], env={"A": "old"}, grace=3, **of_the_node)
-    assert go_back(live, earlier, 7) == Target(7, settings, "v1", 5, configured=live.settings, is_proven=True)
+    assert go_back(live, earlier, 7) == Target(
+        7, settings, "v1", 5, configured=live.settings, is_proven=True, left=["v2"]
+    )
 
 
 def test_what_is_configured_is_remembered_only_while_it_differs():

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from instar.messages import Job, Limits, Usage
 from instard.config.services import Canary
 from instard.config.services import Service as Settings
-from instard.model import routing
+from instard.model import canaries, routing
 from instard.model.effects import Say, Tell
 from instard.model.job import Record, Run
-from instard.model.routing import FULL_WEIGHT, Reading, Traffic
-from instard.model.service import Count, Proxy, Service, Slot, Target
+from instard.model.routing import FULL_WEIGHT
+from instard.model.service import Count, Proxy, Reading, Service, Slot, Target, Traffic, Trial
 from instard.model.slot_events import Surroundings, Unwanted
 from instard.model.slots import Review
 
@@ -70,13 +70,21 @@ def test_weights_suit_haproxy_and_stay_within_the_share():
 def random_service(chance):
     service = deploying(chance.randint(1, 3), chance.randint(1, 3), Canary(chance.uniform(0.01, 0.9)))
     service.slots.append(slot(0, retiring=True))
-    faults = {"settled": False, "is_up": False, "retiring": True, "is_suspended": True, "address": None}
+    faults = {
+        "settled": False,
+        "is_up": False,
+        "retiring": True,
+        "is_suspended": True,
+        "is_deaf": True,
+        "address": None,
+    }
     for each, (name, value) in itertools.product(service.slots, faults.items()):
         if chance.random() < 0.07:
             setattr(each, name, value)
     if chance.random() < 0.2:
         service.next.settings = PLAIN
     service.next.is_proven = chance.random() < 0.1
+    service.trial = Trial(BEGAN, {}) if chance.random() < 0.8 else None
     service.failure = "no" if chance.random() < 0.1 else None
     return service
 
@@ -86,11 +94,11 @@ def test_routes_hold_only_instances_that_can_serve_and_keep_a_new_release_to_its
     for _ in range(2000):
         service = random_service(chance)
         fit = [each for each in service.slots if each.settled and each.is_up and each.address]
-        fit = [each for each in fit if not each.retiring and not each.is_suspended]
+        fit = [each for each in fit if not each.retiring and not each.is_suspended and not each.is_deaf]
         old, new = ({each.address for each in fit if each.release == release} for release in (1, 2))
         routes, canary = routing.routes(service), service.next.settings.canary
         assert old <= routes.keys() <= old | new
-        assert all(1 <= weight <= FULL_WEIGHT for weight in routes.values())
+        assert all(0 <= weight <= FULL_WEIGHT for weight in routes.values()) and all(map(routes.get, old))
         given = sum(routes.get(address, 0) for address in new)
         if not old:
             assert routes == dict.fromkeys(new, FULL_WEIGHT)
@@ -104,6 +112,7 @@ def test_routes_hold_only_instances_that_can_serve_and_keep_a_new_release_to_its
 
 def test_a_canary_gets_nothing_until_all_its_instances_are_ready():
     service = deploying(new=2)
+    service.trial = Trial(BEGAN, {})
     assert routing.routes(service) == {OLD: 256, NEW: 14, "127.0.0.1:61201": 14}
     service.slots[-1].settled = False
     assert routing.routes(service) == {OLD: 256}
@@ -116,6 +125,7 @@ def test_retiring_instances_serve_on_only_while_no_proxy_stays():
     service = Service("web", "boot", live, slots=slots, proxies=[Proxy(live.shape, job="1", is_up=True)])
     assert routing.routes(service) == {}
     live.stopped_by = "ann"
+    slots.append(slot(2, retiring=True, deploy=2))  # A canary's, which has proved nothing.
     assert routing.routes(service) == {OLD: 256}
 
 
@@ -135,20 +145,29 @@ def test_retiring_instances_serve_on_only_while_no_proxy_stays():
 )
 def test_the_most_errors_that_a_canary_may_have(max_errors, answers, is_over, most):
     def verdict(errors):
-        return routing.why_it_fails(Canary(max_errors=max_errors), Count(answers, answers, errors), is_over=is_over)
+        seen = Count(answers, answers, errors)
+        return canaries.why_it_fails(Canary(max_errors=max_errors), seen, open=None if is_over else 0)
 
     assert verdict(most) is None
     assert verdict(most + 1) == f"its canary failed {most + 1} of {answers} requests, and max_errors is {max_errors}"
 
 
 @pytest.mark.parametrize(
-    ("requests", "answers", "fails"), [(100, 49, True), (100, 50, False), (3, 0, True), (2, 0, False)]
+    ("seen", "open", "failed"),
+    [
+        (Count(100, 70), 30, None),
+        (Count(100, 70), 10, "20 of 90"),
+        (Count(100, 70), None, "30 of 100"),
+        (Count(100, 70, interim=30), None, None),  # WebSockets.
+        (Count(100, 100, 100, interim=100), None, "100 of 100"),
+        (Count(100, 100, broken=20), None, "20 of 100"),
+        (Count(100, 80, 5, broken=20), None, "25 of 100"),
+        (Count(100, 100), 100, None),  # Streams.
+    ],
 )
-def test_a_canary_must_have_answered_half_of_its_requests_in_the_end(requests, answers, fails):
-    seen = Count(requests, answers, 0)
-    assert routing.why_it_fails(CANARY, seen, is_over=False) is None
-    failure = f"its canary answered only {answers} of {requests} requests"
-    assert routing.why_it_fails(CANARY, seen, is_over=True) == (failure if fails else None)
+def test_a_request_with_no_answer_is_an_error_unless_it_may_yet_get_one(seen, open, failed):
+    expected = failed and f"its canary failed {failed} requests, and max_errors is 0.01"
+    assert canaries.why_it_fails(CANARY, seen, open=open) == expected
 
 
 def share_failed_early(error_rate, answers):
@@ -160,7 +179,7 @@ def share_failed_early(error_rate, answers):
             count += 1 + int(math.log(1 - chance.random()) / math.log(1 - error_rate))  # Up to the next error.
             if count > answers:
                 break
-            if routing.why_it_fails(CANARY, Count(count, count, errors), is_over=False):
+            if canaries.why_it_fails(CANARY, Count(count, count, errors), open=0):
                 failed += 1
                 break
     return failed / 1000
@@ -184,19 +203,40 @@ def observe(service, readings, at=0):
     return [effect.event for effect in review.effects]
 
 
-def test_a_trial_begins_once_the_proxy_has_its_weight_and_counts_from_there():
+def test_a_trial_is_counted_from_rest_and_judged_at_rest():
     service = deploying()
-    assert (observe(service, {"1": reading(NEW, weight=0)}, at=-5), service.trial) == ([], None)
-    assert observe(service, {"1": reading(NEW, count=(500, 500, 500))}) == ["canary"]  # An earlier instance's.
-    observe(service, {"1": reading(NEW, count=(600, 600, 501))}, at=29.9)
-    assert (service.awaits_canary, service.failure) == (True, None)
-    observe(service, {"1": reading(NEW, count=(600, 600, 501))}, at=30)
-    assert (service.awaits_canary, service.failure) == (False, None)
+    assert routing.routes(service) == {OLD: 256, NEW: 0}
+    assert observe(service, {"1": reading(NEW, weight=0, count=(500, 500, 500))}) == [
+        "canary"
+    ]  # An earlier instance's.
+    observe(service, {"1": reading(NEW, count=(590, 590, 501))}, at=29.9)
+    assert routing.routes(service) == {OLD: 256, NEW: 28}
+    observe(service, {"1": reading(NEW, open=5, count=(600, 595, 501))}, at=30)
+    observe(service, {"1": reading(NEW, weight=0, open=1, count=(600, 599, 501))}, at=59)
+    assert (service.awaits_canary, service.failure, routing.routes(service)) == (True, None, {OLD: 256, NEW: 0})
+    observe(service, {"1": reading(NEW, weight=0, open=1, count=(600, 600, 501))}, at=59.5)  # That one streams.
+    assert (service.awaits_canary, service.failure, routing.routes(service)) == (False, None, {OLD: 256, NEW: 0})
     assert service.trial.outcome == "its canary failed 1 of 100 requests"
 
-    observe(service, {"1": reading(NEW, count=(700, 700, 601))}, at=31)  # Its deploy waits for another service.
-    assert service.failure == "its canary failed 101 of 200 requests, and max_errors is 0.01"
-    assert routing.routes(service) == {OLD: 256}
+
+def test_requests_that_hang_fail_a_canary_after_one_drain_and_not_two():
+    service = deploying()
+    for at, count in ((0, (0, 0, 0)), (30, (100, 98, 0)), (59.9, (100, 98, 0))):
+        observe(service, {"1": reading(NEW, open=count[0] - count[1], count=count)}, at=at)
+    assert service.failure is None
+    observe(service, {"1": reading(NEW, weight=0, open=2, count=(100, 98, 0))}, at=60)
+    assert service.failure == "its canary failed 2 of 100 requests, and max_errors is 0.01"
+    assert (service.slots[1].withdrawn, routing.routes(service)) == (BEGAN + 30, {OLD: 256})
+
+
+def test_a_canary_that_the_proxy_passes_over_does_not_pass():
+    service = deploying()
+    observe(service, {"1": reading(NEW)})
+    down = {"1": Reading(False, 0, 0, {NEW: Traffic(28, 0, Count(1000, 999), is_down=True)})}
+    observe(service, down, at=30)
+    assert (service.awaits_canary, service.trial.closed, service.failure) == (True, None, None)
+    observe(service, down, at=60)
+    assert service.failure == "its canary takes no connection"
 
 
 def test_a_trial_adds_up_the_new_instances_and_leaves_out_the_old():
@@ -221,6 +261,7 @@ def test_a_trial_begins_again_with_another_proxy_unless_it_has_passed():
     observe(service, {"2": reading(NEW)}, at=69)
     assert service.awaits_canary
     observe(service, {"2": reading(NEW)}, at=70)
+    observe(service, {"2": reading(NEW, weight=0)}, at=70)
     assert service.trial.outcome == "its canary got no request, so that proves nothing"
     service.proxies[0].job = "3"
     assert (observe(service, {"3": reading(NEW)}, at=71), service.awaits_canary) == ([], False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import stat
@@ -29,6 +30,21 @@ peer, _ = socket.create_server(("127.0.0.1", int(os.environ["PORT"]))).accept()
 peer.recv(9999)
 peer.sendall(b"HTTP/1.1 200 OK\\r\\nTransfer-Encoding: chunked\\r\\n\\r\\n5\\r\\nfirst\\r\\n")
 time.sleep(600)
+"""
+PAUSES = """
+import http.server, os, time
+class Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    def do_GET(self):
+        self.wfile.write(b'HTTP/1.1 200 OK\\r\\nContent-Length: 14\\r\\n\\r\\n{"peer":%5d}' % self.client_address[1])
+        self.close_connection = self.server.pauses = self.path == "/pause"
+while True:
+    with http.server.HTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler) as server:
+        while not getattr(server, "pauses", False):
+            server.handle_request()
+    open("paused", "w").close()
+    while not os.path.exists("go"):
+        time.sleep(0.01)
 """
 
 
@@ -153,7 +169,7 @@ def test_an_unhealthy_or_suspended_instance_gets_no_request(site):
         assert {site.get()["pid"] for _ in range(20)} == {pid}
 
     node.cli("suspend", "web:0")
-    until(lambda: "MAINT" in statistics(site).split("app,BACKEND")[0])
+    until(lambda: "MAINT" in statistics(site.proxy()).split("app,BACKEND")[0])
     only(second)
     node.cli("resume", "web:0")
     site.mark("v1", f"sick-{second}")
@@ -161,8 +177,7 @@ def test_an_unhealthy_or_suspended_instance_gets_no_request(site):
     assert alive(second)
 
 
-def statistics(site):
-    proxy = site.proxy()
+def statistics(proxy):
     with socket.socket(socket.AF_UNIX) as control:
         control.connect(f"{proxy.cwd}/{proxy.id}.sock")
         control.sendall(b"show stat\n")
@@ -265,6 +280,79 @@ def test_a_gap_holds_requests_and_a_fresh_daemon_finds_the_proxy(site):
     assert (set(seen()), site.proxy().pid) == ({"v1 200", "v2 200"}, pid)
 
 
+@pytest.mark.long
+def test_requests_are_held_while_all_instances_refuse_and_no_daemon_steers(site):
+    node = start(site, instances=2)
+    daemon, instances, proxy = node.status().pid, pids(node, "web"), site.proxy()
+    os.kill(daemon, signal.SIGSTOP)
+    with site.connect() as connection:
+        try:
+            for pid in instances:
+                os.kill(pid, signal.SIGKILL)
+            until(lambda: not any(map(alive, instances)))
+            connection.request("GET", "/")
+            until(lambda: statistics(proxy).count("DOWN") >= 2)
+        finally:
+            os.kill(daemon, signal.SIGCONT)
+        assert answer_on(connection)["status"] == 200
+    until(lambda: len({site.get()["pid"] for _ in range(4)}) == 2)
+
+
+@pytest.mark.long
+def test_a_stranger_that_takes_the_port_of_a_settled_instance_gets_nothing(site):
+    node = start(site, health={"http": "/healthz", "interval": "50ms", "failures": 10_000})
+    port = look(node, "web").instances[0].port
+    with site.connect() as first, site.connect() as second:
+        first.request("GET", "/deaf")
+        until(lambda: "does not listen" in str(look(node, "web").instances))
+        until(lambda: "MAINT" in statistics(site.proxy()).split("app,BACKEND")[0])
+        with socket.create_server(("127.0.0.1", port)) as stranger:
+            until(lambda: "is not one of its own" in str(look(node, "web").instances))
+            second.request("GET", "/")
+            until(lambda: re.search(r"(?m)^app,hold(,[^,]*){5},[1-9]", statistics(site.proxy())))  # It has been tried.
+            stranger.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                stranger.accept()
+        node.cli("signal", "KILL", "web")
+        assert answer_on(second)["status"] == 200
+
+
+@pytest.mark.long
+def test_an_old_proxy_sees_its_clients_off_and_waits_for_no_instance_that_has_ended(site):
+    node = start(site, instances=2, restart="never")
+    os.kill(pids(node, "web")[0], signal.SIGKILL)
+    until(lambda: look(node, "web").ready == 1)
+    first = site.proxy()
+    with socket.create_connection(("127.0.0.1", site.port)) as slow:
+        slow.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n")
+        site.get()  # So the first proxy has accepted that one too.
+        deploy(node, site.config(instances=2, restart="never", trusted_proxies=["10.0.0.0/8"]))
+        slow.sendall(b"\r\n")
+        assert slow.recv(12) == b"HTTP/1.1 200"
+    until(lambda: not alive(first.pid))
+
+    with site.under_load() as seen:  # A fresh start replaces the instances at once, and the proxy beside them.
+        node.cli("shutdown")
+        node.front.wait()
+        site.release("v2")
+        start(site, nice=1, settle="0.5s")
+        until(lambda: seen()["v2 200"])
+    assert set(seen()) == {"v1 200", "v2 200"}
+
+
+@pytest.mark.long
+def test_a_server_that_needs_a_blocking_socket_gets_one_after_the_proxy(site):
+    takes = "import socket; s = socket.socket(fileno=3)\nwhile True: s.accept()[0].send(b'hi')"
+    node = start(site, command=[sys.executable, "-c", takes], proxy=None, ready=None)
+    deploy(node, site.config(), service("worker", "exit 3", after=["web"], settle="9s"), status=1)
+    node.cli("signal", "KILL", "web")
+    until(lambda: look(node, "web").instances[0].restarts)
+    for _ in range(3):
+        with socket.create_connection(("127.0.0.1", site.port), PATIENCE) as peer:
+            assert peer.recv(2) == b"hi"
+    assert look(node, "web").instances[0].restarts == 1
+
+
 def test_without_a_usable_haproxy_the_config_is_refused(site):
     node = site.node
     node.write("old", "#!/bin/sh\necho HA-Proxy version 2.2.9\n", 0o755)
@@ -278,3 +366,21 @@ def test_without_a_usable_haproxy_the_config_is_refused(site):
     with contextlib.suppress(FileNotFoundError):
         until(lambda: not os.listdir(node.dir / "state/proxies"))
     assert until(lambda: not node.client.list_services())
+
+
+@pytest.mark.long
+def test_an_instance_that_refused_for_a_moment_is_used_again_over_kept_connections(site):
+    node = site.node
+    node.write("pauses.py", PAUSES)
+    start(site, command=[sys.executable, "pauses.py"], cwd=".", ready=None)
+    proxy = site.proxy()
+    with site.connect() as connection:
+        first = site.get(over=connection)["peer"]
+        assert any(site.get(over=connection)["peer"] == first for _ in range(3))
+        site.get("/pause", over=connection)
+        until((node.dir / "paused").exists)
+        connection.request("GET", "/")
+        until(lambda: re.search(r"(?m)^app,s0,.*,DOWN,", statistics(proxy)))
+        node.write("go", "")
+        assert answer_on(connection)["status"] == 200
+    assert look(node, "web").instances[0].restarts == 0

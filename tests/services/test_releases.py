@@ -1,5 +1,6 @@
 """Canaries, watches, rollbacks, and what a service says about itself."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -48,7 +49,8 @@ def test_a_canary_stops_a_release_that_passes_its_probe_and_fails_requests(site)
 
     site.release("v3")
     restart = node.popen("restart", "web")
-    until(lambda: "canary runs" in (look(node, "web").reason or ""))
+    until(lambda: site.get()["release"] == "v3")
+    assert "`instar abort web` goes back" in node.cli("rollback", "web", status=1).stderr
     node.kill_daemon()
     with site.connect() as connection:
         answers = [site.get(over=connection)["release"] for _ in range(600)]
@@ -66,6 +68,95 @@ def test_a_canary_stops_a_release_that_passes_its_probe_and_fails_requests(site)
     assert set(seen()) == {"v1 200", "v4 200"}
     assert "its canary failed 0 of" in node.client.list_releases("web")[-1].message
     assert events(node)[-3:] == ["deploying", "canary", "applied"]
+
+
+@pytest.mark.long
+def test_a_canary_counts_requests_that_are_dropped_or_hang(site):
+    node = site.node
+    deploy(node, site.config(canary={"share": 0.5, "time": "10m"}))
+    site.release("v2", "drops")
+    restart = node.popen("restart", "web")
+    with site.connect() as connection:  # HAProxy has no count of those that it cuts on a kept connection.
+        while restart.poll() is None:
+            try:
+                site.get(over=connection)
+            except ConnectionError:
+                connection.close()
+    assert restart.returncode == 1 and "its canary failed" in restart.stderr.read()
+
+    deploy(node, site.config(canary={"share": 0.5, "time": "3s"}, drain="0.1s"))
+    site.release("v3")
+    site.mark("v1", "go")
+    restart = node.popen("restart", "web")
+    with contextlib.ExitStack() as stack:
+        until(lambda: stack.enter_context(site.connect()).request("GET", "/slow") or site.requests_to("v3"))
+        assert restart.wait(PATIENCE) == 1 and "its canary failed" in restart.stderr.read()
+    assert "got no request, so that proves nothing" in node.cli("restart", "web").stderr
+
+
+@pytest.mark.long
+def test_only_a_restart_follows_the_link_to_a_release_that_was_rolled_back(site):
+    node = site.node
+
+    def web(**keys):
+        return service("web", cwd="current", env_files=["current/.env"], **keys)
+
+    def release(name, env):
+        node.write(f"releases/{name}/.env", env)
+        site.release(name)
+
+    node.write("releases/v1/.env", "A=1")
+    deploy(node, web())
+    release("v2", "A=bad")
+    node.cli("restart", "web")
+    node.cli("rollback", "web")
+    assert f"point {node.dir}/current at {node.dir}/releases/v1" in deploy(node, web(), status=1)
+    before = pids(node, "web")
+    node.cli("shutdown")
+    node.front.wait()
+    assert pids(node.start(), "web") == before
+
+    node.write("releases/v2/.env", "A=1")
+    deploy(node, web(nice=1))
+    node.cli("stop", "web")
+    node.cli("start", "web")
+    assert runs_in(node) == "v1"
+    release("v3", "A=3")
+    deploy(node, web(nice=1))
+    deploy(node, web(nice=1, grace="1s"))
+    node.cli("rollback", "web")  # That undoes only the edit.
+    assert history(node)[-3:] == [
+        ("reconfigure", "v3", "applied"),
+        ("reconfigure", "v3", "taken_back"),
+        ("rollback", "v3", "live"),
+    ]
+
+    node.cli("stop", "web")
+    deploy(node, service("console", cwd="current", autostart=False))
+    release("v4", "A=4")
+    assert node.cli("run", "--as", "console", "--", "pwd", "-P").stdout.endswith("v4\n")
+    deploy(node, web())
+    assert history(node) == [("reconfigure", "v4", "live")]
+
+
+@pytest.mark.long
+def test_a_release_that_goes_bad_during_the_next_deploy_is_not_gone_back_to(site):
+    node = site.node
+    deploy(
+        node, service("web", cwd="current", watch="10m", overlap=True, ready={"command": ["test", "!", "-e", "late"]})
+    )
+    site.release("v2")
+    node.cli("restart", "web")
+    (pid,) = pids(node, "web")
+    site.release("v3", "late")
+    restart = node.popen("restart", "web")
+    until(lambda: look(node, "web").state == "deploying")
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: "restarting" in events(node))
+    (node.dir / "current/late").unlink()
+    assert restart.wait(PATIENCE) == 0
+    node.cli("rollback", "web")
+    assert runs_in(node) == "v1"
 
 
 def test_rollbacks_walk_back_through_good_releases_wherever_the_link_points(site):

@@ -28,6 +28,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         size = len(self.rfile.read(int(self.headers["Content-Length"] or 0)))
         while self.path == "/slow" and not os.path.exists("go"):
             time.sleep(0.01)
+        if not is_probe and os.path.exists("drops"):
+            raise KeyError
+        if self.path == "/deaf":
+            self.server.socket.shutdown(2)
+            time.sleep(600)
         said = {"release": os.path.basename(os.getcwd()), "pid": os.getpid(), "size": size}
         body = json.dumps({**said, "headers": self.headers.items(), "env": dict(os.environ)}).encode()
         is_sick = os.path.exists("sick") or self.headers["Host"] == "wrong"

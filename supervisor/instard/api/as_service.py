@@ -21,11 +21,13 @@ def as_service(store: Store, caller: Caller, request: SubmitRequest) -> SubmitRe
     service = store.services.get(name)
     if service is None or service.live is None:
         raise refusal("NoSuchService", f"there is no service {name} with a release; see `instar services`", name=name)
-    settings = service.live.settings
+    live, settings = service.live, service.live.settings
+    # Deploys pass a stopped service by, so its own release may be long gone. It gets the one that `start` would.
+    cwd = settings.cwd if live.stopped_by and not live.left else live.cwd
     return msgspec.structs.replace(
         request,
         user=settings.user or str(os.geteuid()),
-        cwd=request.cwd or service.live.cwd,
+        cwd=request.cwd or cwd,
         env=settings.env | request.env,
         base_env={key: value for key, value in request.base_env.items() if key in _OF_THE_CALLER},
         umask=settings.umask,

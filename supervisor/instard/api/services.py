@@ -13,6 +13,7 @@ from instar.text import from_wire, printable
 from instard.api.intake import Intake
 from instard.errors import refusal
 from instard.model import releases, targets
+from instard.model.canaries import NO_REQUEST
 from instard.model.releases import Cause, Release
 from instard.model.service import Deploy, Service, Target
 from instard.rpc.calls import Call, Wait
@@ -36,6 +37,7 @@ class _Wish(Struct):
     names: list[str]
     aim: _Aim
     link: Callable[[Service, Target], str | None] = _configured_cwd  # The path to resolve before `aim` is asked.
+    may_wait: bool = True
 
 
 class ServiceMethods:
@@ -115,6 +117,7 @@ class ServiceMethods:
             return releases.go_back(live, target, release)
 
         wish = _Wish("RollbackServices", "rollback", request.names, aim, lambda each, live: earlier(each, live).cwd)
+        wish.may_wait = request.to is not None  # After the deploy in progress, "previous" may be one further back.
         return self._deploy(call, request, wish)
 
     def abort(self, call: Call, request: m.AbortRequest) -> m.Services | Wait:
@@ -157,13 +160,24 @@ class ServiceMethods:
             return Wait(topics.SERVICES)
         if deploy.verdict != "applied":
             raise refusal("NotReady", f"rolled back: {deploy.message}")
-        return self._describe(self._store.services.named(deploy.names))
+        reply = self._describe(self._store.services.named(deploy.names))
+        for service in reply.services:
+            if any(
+                each.number == deploy.id and each.message == NO_REQUEST
+                for each in self._store.releases.of(service.name)
+            ):
+                service.warnings.append(NO_REQUEST)
+        return reply
 
     def _begin(self, call: Call, wish: _Wish) -> Wait | None:
         self._intake.require_open()
         names, progress = sorted(set(wish.names)), call.progress
         services = list(map(self._find, names))
         if not self._deploys.is_free(names) or self._deploys.is_promised(names):
+            if not wish.may_wait:
+                name = next((each.name for each in services if each.deploy), names[0])
+                fix = f"`instar abort {name}` goes back to the live release; or wait for the verdict"
+                raise refusal("WrongState", f"service {name} is being deployed; {fix}", id=name)
             return Wait(topics.SERVICES)
         live = {service.name: service.live for service in services if service.live}
         for name in names:

@@ -86,7 +86,11 @@ def _problems(service: Service, services: dict[str, Service]) -> list[tuple[str,
 def _proxy_problems(service: Service) -> list[tuple[str, str]]:
     if not service.proxy:
         plain = Service(service.command)
-        return [(key, 'needs proxy = "http"') for key in _FOR_PROXIES if getattr(service, key) != getattr(plain, key)]
+        return [
+            (key, 'needs a proxy, as in proxy = "http"')
+            for key in _FOR_PROXIES
+            if getattr(service, key) != getattr(plain, key)
+        ]
     found = []
     if not service.listen:
         found.append(("proxy", 'needs listen, the address that clients use, such as ["0.0.0.0:8000"]'))

@@ -87,7 +87,7 @@ class Service(Struct, frozen=True):
     restart_window: t.Finite = 10.0
     proxy: Literal["http", "tcp"] | None = None
     trusted_proxies: list[str] = []
-    drain: t.Finite = 30.0
+    drain: t.Finite | None = None
     canary: Canary | None = None
     watch: t.Finite = 0.0
 
@@ -111,6 +111,13 @@ class Service(Struct, frozen=True):
     def probes(self) -> dict[str, Probe]:
         checks = {"ready": self.ready, "health": self.health}
         return {key: check for key, check in checks.items() if isinstance(check, Probe)}
+
+    @property
+    def drain_seconds(self) -> float:
+        """Without overlap nothing serves during a drain, so it must leave most of the time that a request is held."""
+        if self.drain is not None:
+            return self.drain
+        return 30.0 if self.overlaps else 5.0
 
     @property
     def ready_probe(self) -> Probe | None:

@@ -58,7 +58,11 @@ class Preflight:
 
     def _open_service_sockets(self, offer: Offer) -> None:
         backend, support = self._cgroups.probe()
-        for name, settings in self._generation.plan.to_start().items():
+        plan = self._generation.plan
+        for name in plan.names:
+            if problem := plan.why_not(name):
+                raise LoadError("service", f"service {name}: {problem}")
+        for name, settings in plan.to_start().items():
             problem = why_it_cannot_run(settings, support, self._queue.reservations.pool)
             if backend not in offer.backends:
                 problem = f"its cgroup backend {backend} is new; add that in one reconfigure first"

@@ -44,7 +44,7 @@ class WorkEnder:
 
     async def end_started(self) -> None:
         """The queue stays for the next start, and everything gets its own grace."""
-        graces = [each.grace + (each.drain if each.proxy else 0) for each in self._config.services.values()]
+        graces = [each.grace + (each.drain_seconds if each.proxy else 0) for each in self._config.services.values()]
         await self._end(self._config.jobs.grace, graces, queued_too=False)
 
     async def kill_all(self) -> None:

@@ -76,23 +76,17 @@ def _patience(services: Sequence[Service], hook_seconds: float) -> float:
         for target in (service.live, service.next):
             if target:
                 seconds += target.settings.grace + target.settings.ready_timeout + target.settings.settle + hook_seconds
-                seconds += target.settings.drain if target.settings.proxy else 0
+                seconds += target.settings.drain_seconds if target.settings.proxy else 0
                 seconds += 2 * target.settings.canary.time if target.settings.canary else 0  # It may begin anew.
     return seconds
 
 
 def is_ready(deploy: Deploy, services: Sequence[Service]) -> bool:
-    """An instance that the deploy did not start, or did not have to, does not count against it."""
     for service in services:
         if service.failure or service.awaits_canary:
             return False
-        if target := service.next:
-            if not service.has_proxy(target):
-                return False
-            slots = {slot.index: slot for slot in service.slots if slot.release == target.release and not slot.retiring}
-            for slot in map(slots.get, range(target.wanted)):
-                if slot is None or (slot.deploy == deploy.id and not slot.is_ready):
-                    return False
+        if service.next and not (service.has_proxy(service.next) and service.has_deployed(service.next)):
+            return False
     return True
 
 
@@ -156,7 +150,7 @@ def _close(transition: _Transition, event: Judge) -> None:
     deploy, services, now = transition.deploy, transition.services, transition.now
     is_calm = all(_is_calm(service, deploy) for service in services)
     deploy.closed = is_calm or deploy.boot != now.boot or now.mono >= deploy.deadline
-    down = ", ".join(service.name for service in services if not service.is_ready)
+    down = ", ".join(service.name for service in services if not service.deploy and not service.is_ready)
     if deploy.closed and deploy.verdict != "applied" and down:
         deploy.message += f"\nnot ready on the earlier release either: {down}"
         transition.effects.append(Say("error", f"after a rollback, these services are not ready: {down}"))

@@ -59,9 +59,24 @@ class Plan:
             stopped_by = None if settings.autostart else "autostart = false"
             return Target(release, settings, self.cwds[name], settings.instances, stopped_by)
         count = live.count if settings.instances == live.settings.instances else settings.instances
-        if needs_replacing(live.settings, settings):
-            return Target(release, settings, self.cwds[name], count, live.stopped_by)
-        return Target(live.release, settings, live.cwd, count, live.stopped_by)
+        if not needs_replacing(live.settings, settings):
+            return Target(live.release, settings, live.cwd, count, live.stopped_by, left=live.left)
+        if self._is_held(name, live):
+            return Target(release, settings, live.cwd, count, live.stopped_by, left=live.left)
+        return Target(release, settings, self.cwds[name], count, live.stopped_by)
+
+    def _is_held(self, name: str, live: Target) -> bool:
+        return self.config[name].cwd == live.settings.cwd and live.holds_against(self.cwds[name])
+
+    def why_not(self, name: str) -> str | None:
+        """An env file inside a link to the release that was rolled back would bring that one's values back."""
+        live, settings = self._live.get(name), self.config.get(name)
+        if not (live and settings and self._is_held(name, live)):
+            return None
+        inside = [path for path in settings.env_files if path.startswith(f"{settings.cwd}/")]
+        if not inside or settings.env == (live.configured or live.settings).env:
+            return None
+        return f"{inside[0]} is that of a release that was rolled back; point {settings.cwd} at {live.cwd}"
 
     def to_start(self) -> dict[str, Settings]:
         """The changed services that are to have instances."""

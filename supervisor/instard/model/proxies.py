@@ -20,7 +20,7 @@ _LASTS_SECONDS = 1.0
 _FREE_TRIES = 2  # So many in a row that do not last are started again at once.
 _MAX_BACKOFF_SECONDS = 5.0
 _GRACE_SECONDS = 1.0
-_IDLE_SECONDS = 1.0  # For kept-alive clients to send their next request, whose answer moves them to the new proxy.
+_IDLE_SECONDS = 1.0  # How long the last proxy waits for kept-alive clients. One that has an heir waits its drain.
 
 
 class Answered(Struct, frozen=True):
@@ -80,7 +80,7 @@ def review(this: Review) -> None:
         if target is None or proxy.retiring:
             fire(this, proxy, Unwanted(record))
             continue
-        proxy.drain = target.settings.drain
+        proxy.drain = target.settings.drain_seconds
         if proxy.job and (record is None or record.is_finished):
             fire(this, proxy, Ended(record))
         if not proxy.job and surroundings.may_start and surroundings.halt_grace is None:
@@ -92,7 +92,7 @@ def _start_if_due(review: Review, proxy: Proxy, target: Target) -> None:
     service = review.service
     if review.now < proxy.retry_at:
         review.wake_by(proxy.retry_at)
-    elif target is service.live or (service.has_instances(target) and not service.awaits_canary):
+    elif target is service.live or (service.has_deployed(target) and not service.awaits_canary):
         review.effects.append(SpawnProxy(proxy, target))
 
 
@@ -143,8 +143,13 @@ def _retire(transition: Transition, event: Unwanted) -> None:
         review.effects.append(Tell(record.job.id, AskStop("cancelled", "no longer needed", _GRACE_SECONDS)))
 
 
+def _has_heir(review: Review) -> bool:
+    return any(not each.retiring for each in review.service.proxies)
+
+
 def _is_draining(review: Review, proxy: Proxy, record: Record) -> bool:
-    if proxy.is_drained or record.job.state != "running" or not any(slot.address for slot in review.service.slots):
+    can_be_answered = _has_heir(review) or any(slot.address for slot in review.service.slots)
+    if proxy.is_drained or record.job.state != "running" or not can_be_answered:
         return False
     if proxy.withdrawn is None:
         return True
@@ -159,7 +164,8 @@ def _answered_on_its_way_out(transition: Transition, event: Answered) -> None:
     proxy, now = transition.proxy, transition.review.now
     if event.is_withdrawn:
         proxy.withdrawn = proxy.withdrawn or now
-        proxy.is_drained = not event.connections or (not event.requests and now >= proxy.withdrawn + _IDLE_SECONDS)
+        is_idle = not event.requests and now >= proxy.withdrawn + _IDLE_SECONDS
+        proxy.is_drained = not event.connections or (is_idle and not _has_heir(transition.review))
 
 
 _WITH_A_JOB: Row = {

@@ -51,9 +51,21 @@ def _changes(live: Target | None, next: Target) -> list[str]:
     return sorted(set(keys))
 
 
-def is_same(one: Target, other: Target) -> bool:
-    """Whether they start the same processes."""
+def has_same_processes(one: Target, other: Target) -> bool:
     return one.cwd == other.cwd and not needs_replacing(one.settings, other.settings)
+
+
+def is_same(one: Target, other: Target) -> bool:
+    """Whether a rollback from one to the other would change nothing."""
+    return one.cwd == other.cwd and set(differences(one.settings, other.settings)) <= set(_NOT_ROLLED_BACK)
+
+
+def is_left(release: Release, left: Target, new: Target) -> bool:
+    """Whether a rollback takes it back. If that only undoes an edit in place, the code before the edit stays good."""
+    target = release.target
+    if target is None or target.release != left.release or is_same(left, new):
+        return False
+    return is_same(target, left) or not has_same_processes(left, new)
 
 
 def previous_good(history: Sequence[Release], live: Target) -> Release | None:
@@ -91,5 +103,6 @@ def go_back(live: Target, earlier: Target, release: int) -> Target:
     settings: Settings = msgspec.structs.replace(earlier.settings, **kept)
     configured = live.configured or live.settings
     target = Target(release, settings, earlier.cwd, live.count, is_proven=True)
+    target.left = [cwd for cwd in dict.fromkeys([*live.left, live.cwd]) if cwd]
     target.configured = None if configured == settings else configured
     return target

@@ -27,12 +27,16 @@ class Target(Struct, omit_defaults=True):
     stopped_by: str | None = None
     configured: Settings | None = None  # What the config says, if a rollback has brought other settings back.
     is_proven: bool = False  # A rollback's, which needs neither a canary nor a watch.
+    left: list[str] = []  # The resolved cwds that rollbacks have left. Only `restart` follows the link to one.
     watched_until: float | None = None
     relapse: str | None = None  # What has happened to it while it was watched, for which it is to be taken back.
 
     @property
     def wanted(self) -> int:
         return 0 if self.stopped_by else self.count
+
+    def holds_against(self, cwd: str | None) -> bool:
+        return cwd in self.left and cwd != self.cwd
 
     @property
     def shape(self) -> Shape | None:
@@ -71,6 +75,7 @@ class Slot(Struct, omit_defaults=True):
     # The rest is for an instance behind a proxy.
     port: int | None = None
     address: str | None = None  # Where it has been seen to listen, with a socket of its own.
+    is_deaf: bool = False  # The last probe did not find it there.
     drain: float = 0.0  # Copied from its target.
     withdrawn: float | None = None  # Since when no proxy gives it requests, once it is retiring.
     is_drained: bool = False
@@ -81,7 +86,7 @@ class Slot(Struct, omit_defaults=True):
 
     @property
     def can_serve(self) -> bool:
-        return self.is_ready and self.address is not None and not self.is_suspended
+        return self.is_ready and self.address is not None and not (self.is_suspended or self.is_deaf)
 
 
 class Proxy(Struct, omit_defaults=True):
@@ -100,9 +105,29 @@ class Proxy(Struct, omit_defaults=True):
 
 
 class Count(Struct, frozen=True, array_like=True):
-    requests: int = 0
-    answers: int = 0
+    requests: int = 0  # With those whose connection was not taken.
+    answers: int = 0  # With a status from 200 on.
     errors: int = 0  # Of the answers.
+    broken: int = 0
+    interim: int = 0
+
+
+class Traffic(Struct, frozen=True):
+    """Between a proxy and an address. Its count may go back to earlier instances."""
+
+    weight: int  # 0 if it gets no requests.
+    open: int
+    count: Count
+    is_down: bool = False  # It takes no connection.
+
+
+class Reading(Struct, frozen=True):
+    """What a proxy says once it has been steered."""
+
+    is_withdrawn: bool
+    connections: int
+    requests: int
+    traffic: dict[str, Traffic]  # By address.
 
 
 class Trial(Struct, omit_defaults=True):
@@ -110,6 +135,7 @@ class Trial(Struct, omit_defaults=True):
 
     began: float
     baseline: dict[str, Count]  # What each proxy had counted for each new instance by then.
+    closed: float | None = None  # Since when it gets no more requests.
     outcome: str | None = None  # Set once it has passed.
 
 
@@ -128,6 +154,7 @@ class Service(Struct, omit_defaults=True):
     reserved_gpus: dict[str, int] = field(default_factory=dict, name="held_gpus")
     proxies: list[Proxy] = []
     trial: Trial | None = None
+    had_proxy: bool = False  # Which has made its sockets non-blocking.
     was_ready: bool = False  # As its last event said.
 
     @property
@@ -150,6 +177,12 @@ class Service(Struct, omit_defaults=True):
     def has_instances(self, target: Target) -> bool:
         ready = {slot.index for slot in self.slots if slot.release == target.release and slot.is_ready}
         return ready >= set(range(target.wanted))
+
+    def has_deployed(self, target: Target) -> bool:
+        """An instance that the deploy did not start, or did not have to, does not count against it."""
+        slots = {slot.index: slot for slot in self.slots if slot.release == target.release and not slot.retiring}
+        wanted = map(slots.get, range(target.wanted))
+        return all(slot is not None and (slot.deploy != self.deploy or slot.is_ready) for slot in wanted)
 
     def has_proxy(self, target: Target) -> bool:
         """Also true if it wants none."""

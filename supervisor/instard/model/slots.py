@@ -185,7 +185,7 @@ def _follow(transition: SlotTransition, record: Record) -> bool:
     slot.is_up = record.job.state in ("running", "suspended") and not record.run.exit
     slot.stop = _way_to_stop(transition.settings)
     if slot.port:
-        slot.drain, slot.is_suspended = transition.settings.drain, record.suspension is not None
+        slot.drain, slot.is_suspended = transition.settings.drain_seconds, record.suspension is not None
     if record.is_ending or not record.run.launched:
         return False
     limits = msgspec.structs.replace(limits_of(transition.settings), denied_devices=record.job.limits.denied_devices)
@@ -278,6 +278,7 @@ def _probed_for_ready(transition: SlotTransition, event: Probed) -> None:
 def _probed_for_health(transition: SlotTransition, event: Probed) -> None:
     slot = transition.slot
     _note_probe(slot, event.problem)
+    slot.is_deaf = slot.address is not None and event.address is None
     slot.address = event.address or slot.address
     slot.strikes = slot.strikes + 1 if event.problem else 0
 
@@ -286,7 +287,8 @@ def _ended(transition: SlotTransition, event: Ended) -> None:
     slot, settings = transition.slot, transition.settings
     slot.last, slot.job = slot.job, None
     slot.is_up, slot.ready_since, slot.is_late, slot.strikes = False, None, False, 0
-    slot.port, slot.address, slot.is_suspended, slot.warning = None, None, False, None
+    slot.port = slot.address = slot.warning = None
+    slot.is_suspended = slot.is_deaf = False
     if event.record is None:
         return
     job, run = event.record.job, event.record.run

@@ -112,6 +112,8 @@ def restart(live: Target, release: int, cwd: str | None) -> Target:
 
 def start(service: Service, live: Target, release: int, cwd: str | None) -> Target:
     """A service that is not stopped keeps its release, and each instance that is not ready gets another try."""
+    if live.stopped_by and live.holds_against(cwd):
+        return Target(release, live.settings, live.cwd, live.count, configured=live.configured, left=live.left)
     if live.stopped_by:
         return restart(live, release, cwd)
     failed = [slot for slot in service.slots if slot.status is not None and not slot.is_ready]

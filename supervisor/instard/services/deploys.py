@@ -111,7 +111,7 @@ class Deploys:
             assert each.live
             return releases.go_back(each.live, earlier[each.name], id)
 
-        self.begin(sorted(earlier), aim, Cause("watch", why=why))
+        self.begin(sorted(earlier), aim, Cause("watch", why=f"after {why}"))
 
     def _before(self, service: Service) -> Target | None:
         """The target that its live one replaced, if a rollback can go there and that changes anything."""
@@ -119,7 +119,7 @@ class Deploys:
         assert live
         history = self.releases.history(service)
         applied = [each for each in history if each.number < live.release and each.verdict == "applied"]
-        if not applied or not (target := applied[-1].target) or releases.is_same(target, live):
+        if not applied or not (target := applied[-1].target) or releases.has_same_processes(target, live):
             return None
         try:
             return releases.choose(service.name, history, live, applied[-1].number).target
@@ -142,7 +142,9 @@ class Deploys:
         release = self._next_id()
         for name in {*plan.names, *plan.config}:
             service = self._table.get(name) or Service(name, clock.boot())
-            if name in plan.names:
+            if name in plan.names and (problem := plan.why_not(name)):
+                log.warning("service %s stays as it was: %s", name, problem)
+            elif name in plan.names:
                 target = plan.target(name, service.live, release)
                 if target:
                     self.releases.adopt(service, release, target)

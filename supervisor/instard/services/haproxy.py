@@ -15,15 +15,20 @@ import trio
 from msgspec import Struct
 
 from instar._places import ShortAddress
-from instard.model.routing import Reading, Traffic
-from instard.model.service import Count, Shape
+from instard.model.service import Count, Reading, Shape, Traffic
 
 CODES = ("2xx", "3xx", "4xx", "5xx")
 _HOLD_SECONDS = 30
 _RETRY_SECONDS = 0.2
 _MAX_THREADS = 4
-_COMMANDS_PER_LINE = 100  # A line must fit HAProxy's buffer of 16 KiB.
+_COMMANDS_PER_LINE = 50  # A line must fit HAProxy's buffer of 16 KiB.
 _NOBODY = 65534
+_SERVER_OPTIONS = (
+    # A server that is added at run time has no pool by default. An idle connection must go before its server closes it.
+    "pool-max-conn -1 pool-purge-delay 500ms"
+    # With two servers, HAProxy does not pause between tries. So one that refuses is down until it accepts again.
+    " check inter 24d fastinter 100ms downinter 100ms rise 1 observe layer4 error-limit 1 on-error mark-down"
+)
 # Many servers take `_` in a header's name for `-`.
 _FORGEABLE = (
     "forwarded",
@@ -156,11 +161,13 @@ def _commands(state: State, routes: Mapping[str, int], *, withdraw: bool) -> Ite
         elif name is None:
             name = f"s{len(taken)}"
             taken.add(name)
-            yield f"add server app/{name} {address}"
-        yield f"set server app/{name} weight {weight}"
-        yield f"set server app/{name} state ready"
+            yield f"add server app/{name} {address} {_SERVER_OPTIONS}"
+        if weight:
+            yield f"enable health app/{name}"
+            yield f"set server app/{name} weight {weight}"
+            yield f"set server app/{name} state ready"
     for address, each in traffic.items():
-        if each.weight and address not in routes:
+        if each.weight and not routes.get(address):
             yield f"set server app/{servers[address]} state maint"
     if withdraw and not state.reading.is_withdrawn:
         yield "set maxconn frontend in 0"  # `disable frontend` would shut the socket down, which others share.
@@ -168,15 +175,16 @@ def _commands(state: State, routes: Mapping[str, int], *, withdraw: bool) -> Ite
 
 
 def _parse(text: str) -> State:
-    rows = {(row["pxname"], row["svname"]): row for row in csv.DictReader(text.removeprefix("# ").splitlines())}
+    table = csv.DictReader(text.removeprefix("# ").splitlines(), restval="")
+    rows = {(row["pxname"], row["svname"]): row for row in table}
     traffic, servers = {}, {}
     for (section, name), row in rows.items():
         if section == "app" and name not in ("hold", "BACKEND"):
-            broken = _number(row, "eresp")  # No answer, an invalid one, or one that was cut.
-            answers = sum(_number(row, f"hrsp_{code}") for code in ("1xx", *CODES, "other")) + broken
-            requests = _number(row, "stot") - _number(row, "wretr") - _number(row, "wredis")
-            count = Count(requests, answers, _number(row, "hrsp_5xx") + broken)
-            traffic[row["addr"]] = Traffic(0 if _is_off(row) else _number(row, "weight"), _number(row, "scur"), count)
+            answers = sum(_number(row, f"hrsp_{code}") for code in (*CODES, "other"))
+            requests, errors, broken, interim = (_number(row, key) for key in ("stot", "hrsp_5xx", "eresp", "hrsp_1xx"))
+            count = Count(requests, answers, errors, broken, interim)
+            weight = 0 if _is_off(row) else _number(row, "weight")
+            traffic[row["addr"]] = Traffic(weight, _number(row, "scur"), count, row["status"].startswith("DOWN"))
             servers[row["addr"]] = name
     front = rows["in", "FRONTEND"]
     is_withdrawn = not _is_off(rows["leaving", "flag"])

@@ -74,8 +74,8 @@ def own_address(port: int, pids: Iterable[int], known: str | None) -> str:
     on_port = [each for each in listeners if each.port == port]
     if not on_port:
         others = sorted({each.port for each in listeners if each.inode in held.inodes})
-        instead = f", but on {', '.join(map(str, others[:3]))}" if others else ""
-        raise NotListening(f"it does not listen on its port, {port}{instead}; have it use $PORT or {{port}}")
+        instead = f", but on {', '.join(map(str, others[:3]))}; have it use $PORT or {{port}}" if others else ""
+        raise NotListening(f"it does not listen on its port, {port}{instead}")
     if not all(map(held.has, on_port)):
         raise NotListening(f"the listener on its port, {port}, is not one of its own processes")
     wildcards = {"0.0.0.0": ["127.0.0.1"], "::": ["127.0.0.1", "::1"]}  # Only a try tells whether `::` takes IPv4.

@@ -88,8 +88,6 @@ class ServiceLoop(Worker, Listener):
         live = service.live
         if not service.deploy:
             is_gone = not service.newest and service.is_empty
-            if is_gone:
-                self._store.releases.forget(service.name)
             prune_instances(self._store, service.name, None if is_gone else len(service.slots))
         if live and not service.deploy:
             self._store.after_commit(functools.partial(self._sockets.set_mode, live.settings))

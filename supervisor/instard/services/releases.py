@@ -59,12 +59,16 @@ class Releases:
         ours.message = ours.message or outcome
         self._table.save(before.name, ours)
         left, new = before.live, before.next
-        if deploy.verdict != "applied" or not (left and new and new.is_proven) or releases.is_same(left, new):
+        if deploy.verdict != "applied" or not (left and new):
             return
         for release in history:
-            if release.target and release.target.release == left.release:
+            if new.is_proven and releases.is_left(release, left, new):
                 release.verdict, release.message = "taken_back", cause or f"by {ours.user}"
-                self._table.save(before.name, release)
+            elif left.relapse and new.release != left.release and releases.is_left(release, left, new):
+                release.verdict, release.message = "taken_back", left.relapse  # It went bad during this deploy.
+            else:
+                continue
+            self._table.save(before.name, release)
 
     def _tell(self, name: str, what: str, message: str | None, number: int) -> None:
         self._store.events.append(ServiceEvent(name, what, message, number))

@@ -52,6 +52,11 @@ class Sockets(Listener):
                 os.umask(umask)
             self._share(address)
 
+    def make_blocking(self, settings: Settings) -> None:
+        """As they were when they were opened. No process may be using them."""
+        for address in settings.listen:
+            os.set_blocking(self.fds[address], True)
+
     def set_mode(self, settings: Settings) -> None:
         for address in (each for each in settings.listen if each.startswith("/") and each in self.fds):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:

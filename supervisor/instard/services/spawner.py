@@ -73,6 +73,9 @@ class Spawner:
         try:
             uid = uid_of(settings)
             self._sockets.open(settings)
+            if service.had_proxy and not settings.proxy and not service.has_processes:
+                self._sockets.make_blocking(settings)
+                service.had_proxy = False
             port = self._choose_port(service) if settings.proxy else None
         except AbsentAddress as error:
             lacks = str(error)
@@ -112,7 +115,7 @@ class Spawner:
         name, command = f"{service.name}:proxy", list(map(to_wire, command))
         job = Job(id, name, user_name(uid), uid, "queued", command, {}, time.time(), Limits(), Usage())
         job.cwd, job.service = to_wire(self._files.folder), service.name
-        record = Record(job)
+        record, service.had_proxy = Record(job), True
         self._jobs.add(record, Spec({}, 0o022, log_bytes=target.settings.log_size, listen=proxy.shape.listen))
         if problem:
             self._jobs.apply(record, Refuse(problem))

@@ -11,7 +11,7 @@ import trio
 
 from instard.errors import cause
 from instard.model import proxies, routing
-from instard.model.service import Service
+from instard.model.service import Reading, Service
 from instard.model.slot_events import Surroundings
 from instard.model.slots import Review
 from instard.services import haproxy
@@ -20,9 +20,16 @@ from instard.services.proxy_files import ProxyFiles
 from instard.store import Store, StoreError
 
 _SOON_SECONDS = 0.02
+_TRIAL_SECONDS = 0.1
 _CALM_SECONDS = 1.0
 _ANSWER_SECONDS = 2.0
 _HUNG_SECONDS = 10.0
+
+
+def _pause(service: Service) -> float:
+    if routing.is_urgent(service):
+        return _SOON_SECONDS
+    return _TRIAL_SECONDS if routing.is_on_trial(service) else _CALM_SECONDS
 
 
 class Steering:
@@ -44,9 +51,9 @@ class Steering:
                 changed = self._changed[name] = trio.Event()
                 began = time.monotonic()
                 problems = await self._steer(service)
+                pause = _SOON_SECONDS if problems else _pause(service)
                 # Reading the statistics of many instances takes time, of which the loop keeps most.
-                soon = max(_SOON_SECONDS, min(4 * (time.monotonic() - began), _CALM_SECONDS))
-                with trio.move_on_after(soon if problems or routing.is_in_motion(service) else _CALM_SECONDS):
+                with trio.move_on_after(max(pause, min(4 * (time.monotonic() - began), _CALM_SECONDS))):
                     await changed.wait()
                 await trio.lowlevel.checkpoint_if_cancelled()
                 tried = min(time.monotonic() - began, _ANSWER_SECONDS)  # A stall of ours is not the proxy's.
@@ -81,7 +88,7 @@ class Steering:
             self._record(service.name, readings, {})
         return problems
 
-    def _record(self, name: str, readings: dict[str, routing.Reading], hung: dict[str, str]) -> None:
+    def _record(self, name: str, readings: dict[str, Reading], hung: dict[str, str]) -> None:
         table = self._store.services
         before = table.peek(name)
         if before is None or not (hung or routing.is_in_motion(before)) or (service := table.get(name)) is None:

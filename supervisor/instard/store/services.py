@@ -7,6 +7,7 @@ from instard.model.service import Deploy, Service
 from instard.store import topics
 from instard.store.bodies import decode_service, encode
 from instard.store.database import Database
+from instard.store.releases import ReleaseTable
 from instard.worker import Alarm
 
 
@@ -59,6 +60,7 @@ class ServiceTable:
             self._db.write(sql, service.name, AT_ONCE, service.waits_for, encode(service))
         else:
             self._db.write("DELETE FROM services WHERE name = ?", service.name)
+            ReleaseTable(self._db).forget(service.name)
             self._peeked.pop(service.name, None)
             self._db.announce(topics.output_of(service.name))
         if wake:
