@@ -130,3 +130,23 @@ def test_the_processors_graphics_are_not_booked_beside_nvidia_cards(drivers):
     node.client.reconfigure()
     seen = view(node, gpus=2)
     assert (seen["CUDA_VISIBLE_DEVICES"], seen["ROCR_VISIBLE_DEVICES"]) == ("0", "0")
+
+
+@pytest.mark.parametrize("enforce", ["true", "false"])
+@pytest.mark.parametrize("has_driver_files", [True, False])
+def test_a_containers_only_gpu_is_number_zero_whatever_its_node(drivers, enforce, has_driver_files):
+    """The driver's files tell of all the host's GPUs. Where a sandbox hides them, the node must be listed."""
+    config = f"[gpus]\nenforce = {enforce}\n"
+    drivers.mknod("nvidia5", 195, 5)
+    for minor in range(8 if has_driver_files else 0):
+        drivers.nvidia(f"1{minor}", minor, f"GPU-ab{minor}", with_node=False)
+    node = drivers.start(config)
+    if not has_driver_files:
+        assert node.status().total.gpus == 0
+        node.configure(config + 'devices = ["/dev/nvidia5"]')
+        node.client.reconfigure()
+    seen = view(node, gpus=1)
+    assert (node.status().total.gpus, seen["INSTAR_GPUS"], seen["CUDA_VISIBLE_DEVICES"]) == (1, "/dev/nvidia5", "0")
+    assert seen["INSTAR_GPU_UUIDS"] == ("GPU-ab5" if has_driver_files else "")
+    seen = view(node)
+    assert (seen["CUDA_VISIBLE_DEVICES"], seen["OPEN"]) == ("", [] if enforce == "true" else ["nvidia5"])
