@@ -3,7 +3,6 @@
 A proxy starts with no instance to give requests to, and holds those that come until it has been steered.
 """
 
-import math
 from enum import StrEnum
 
 from msgspec import Struct
@@ -151,13 +150,7 @@ def _is_draining(review: Review, proxy: Proxy, record: Record) -> bool:
     can_be_answered = _has_heir(review) or any(slot.address for slot in review.service.slots)
     if proxy.is_drained or record.job.state != "running" or not can_be_answered:
         return False
-    if proxy.withdrawn is None:
-        return True
-    halt_grace = review.surroundings.halt_grace
-    deadline = proxy.withdrawn + min(proxy.drain, math.inf if halt_grace is None else halt_grace)
-    if review.now < deadline:
-        review.wake_by(deadline)
-    return review.now < deadline
+    return review.has_time_to_drain(proxy.withdrawn, proxy.drain)
 
 
 def _answered_on_its_way_out(transition: Transition, event: Answered) -> None:

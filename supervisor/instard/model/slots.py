@@ -43,6 +43,15 @@ class Review:
         self.effects: list[Effect] = []
         self.wake: float | None = None
 
+    def has_time_to_drain(self, withdrawn: float | None, drain: float) -> bool:
+        if withdrawn is None:
+            return True
+        halt_grace = self.surroundings.halt_grace
+        deadline = withdrawn + min(drain, math.inf if halt_grace is None else halt_grace)
+        if self.now < deadline:
+            self.wake_by(deadline)
+        return self.now < deadline
+
     def wake_by(self, when: float) -> None:
         self.wake = soonest((self.wake, when))
 
@@ -150,12 +159,7 @@ def _is_draining(transition: SlotTransition, record: Record) -> bool:
     is_reachable = slot.address and any(proxy and not proxy.is_finished for proxy in proxies)
     if not is_reachable or slot.is_drained or record.is_ending or record.suspension:
         return False
-    if slot.withdrawn is None:
-        return True
-    halt_grace = review.surroundings.halt_grace
-    deadline = slot.withdrawn + min(slot.drain, math.inf if halt_grace is None else halt_grace)
-    if review.now < deadline:
-        review.wake_by(deadline)
+    if review.has_time_to_drain(slot.withdrawn, slot.drain):
         return True
     message = f"instance {record.job.name} still has open requests after its drain of {format_duration(slot.drain)}"
     transition.do(Say("warning", message, "drain_expired"))
