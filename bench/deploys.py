@@ -163,5 +163,5 @@ def main(*parts):
             count_failures("supervisord", kind, their_steps(kind))
         canary()
     if not parts or "rates" in parts:
-        for kind in ("nginx", "node"):
+        for kind in ("nginx", "node", "http.server"):
             rates(kind)

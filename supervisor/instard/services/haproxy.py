@@ -27,7 +27,8 @@ _SERVER_OPTIONS = (
     # A server that is added at run time has no pool by default. An idle connection must go before its server closes it.
     "pool-max-conn -1 pool-purge-delay 500ms"
     # With two servers, HAProxy does not pause between tries. So one that refuses is down until it accepts again.
-    " check inter 24d fastinter 100ms downinter 100ms rise 1 observe layer4 error-limit 1 on-error mark-down"
+    # A lower limit would also take down one whose backlog is merely full, and halve its rate.
+    " check inter 24d fastinter 100ms downinter 100ms rise 1 observe layer4 error-limit 10 on-error mark-down"
 )
 # Many servers take `_` in a header's name for `-`.
 _FORGEABLE = (
