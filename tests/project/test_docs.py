@@ -18,6 +18,7 @@ from instard.config.model import Config
 from instard.config.services import Probe, Service
 from instard.front.main import _parser as instard_parser
 from tests.support.harness import BIN, PATIENCE, ROOT
+from tests.support.programs import require
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 MANUAL = "".join(path.read_text() for path in PAGES.values())
@@ -51,6 +52,8 @@ def test_commands_that_need_other_machines_at_least_parse(session):
 def test_configs_load(idle, config):
     if "[access]" in config and "@" in config.partition("#")[0] and os.geteuid():
         pytest.skip("needs root")
+    if "\nproxy = " in config:
+        require("haproxy")
     (plugin,) = [each.values[0] for each in blocks("python") if "def setup" in each.values[0]]
     idle.write("hello.py", plugin)
     idle.write("instar.toml", config.replace("/srv/current", str(idle.dir)))

@@ -3,17 +3,15 @@
 Dependencies come from the environment that runs the tests, so nothing is downloaded.
 """
 
-import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 
-import pytest
-
 from instar import __version__
 from tests.support.harness import ROOT
+from tests.support.programs import lacks
 
 # One released commit for each version of the stored formats.
 RELEASES = {1: "b434bb6a07700da280885f8b4e90ffecdc5fe8b1"}
@@ -26,8 +24,7 @@ def check_out(commit, folder, repository=ROOT):
     else:
         problem = "git is not installed"
     if problem:
-        give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
-        give_up(f"needs commit {commit[:7]} from the git history: {problem}")
+        lacks(f"commit {commit[:7]} from the git history: {problem}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
 

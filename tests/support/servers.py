@@ -10,6 +10,7 @@ import sys
 import urllib.request
 
 from tests.support.harness import BIN, until
+from tests.support.programs import require
 
 NODE = """
 require("http").createServer((request, response) => {
@@ -59,6 +60,7 @@ SERVERS = {
 
 class Server:
     def __init__(self, kind, folder, port):
+        require("haproxy", "wrk", *{kind} & {"node", "nginx"})
         self.command, self._file, self._code = SERVERS[kind]
         self.folder, self.port, self.url = folder, port, f"http://127.0.0.1:{port}/"
 

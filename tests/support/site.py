@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 
 from tests.support.harness import PATIENCE, free_port
+from tests.support.programs import require
 from tests.support.services import look, service
 
 # It binds its own port, and dies on SIGTERM with whatever it is doing. Files in its release make it misbehave.
@@ -74,7 +75,10 @@ class Site:
             "proxy": "http",
             "ready": {"http": "/healthz"},
         }
-        return service(name, **{key: value for key, value in (usual | keys).items() if value is not None})
+        keys = {key: value for key, value in (usual | keys).items() if value is not None}
+        if "proxy" in keys:
+            require("haproxy")
+        return service(name, **keys)
 
     def connect(self, port=None):
         return contextlib.closing(http.client.HTTPConnection("127.0.0.1", port or self.port, timeout=PATIENCE))
