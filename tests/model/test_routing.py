@@ -75,7 +75,7 @@ def random_service(chance):
         "is_up": False,
         "retiring": True,
         "is_suspended": True,
-        "is_deaf": True,
+        "is_displaced": True,
         "address": None,
     }
     for each, (name, value) in itertools.product(service.slots, faults.items()):
@@ -94,7 +94,7 @@ def test_routes_hold_only_instances_that_can_serve_and_keep_a_new_release_to_its
     for _ in range(2000):
         service = random_service(chance)
         fit = [each for each in service.slots if each.settled and each.is_up and each.address]
-        fit = [each for each in fit if not each.retiring and not each.is_suspended and not each.is_deaf]
+        fit = [each for each in fit if not each.retiring and not each.is_suspended and not each.is_displaced]
         old, new = ({each.address for each in fit if each.release == release} for release in (1, 2))
         routes, canary = routing.routes(service), service.next.settings.canary
         assert old <= routes.keys() <= old | new

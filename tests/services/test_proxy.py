@@ -305,14 +305,17 @@ def test_a_stranger_that_takes_the_port_of_a_settled_instance_gets_nothing(site)
     with site.connect() as first, site.connect() as second:
         first.request("GET", "/deaf")
         until(lambda: "does not listen" in str(look(node, "web").instances))
-        until(lambda: "MAINT" in statistics(site.proxy()).split("app,BACKEND")[0])
+        # It may listen again long before its next probe, so that alone does not withdraw it.
+        assert "MAINT" not in statistics(site.proxy()).split("app,BACKEND")[0]
         with socket.create_server(("127.0.0.1", port)) as stranger:
-            until(lambda: "is not one of its own" in str(look(node, "web").instances))
+            until(lambda: "MAINT" in statistics(site.proxy()).split("app,BACKEND")[0])
             second.request("GET", "/")
             until(lambda: re.search(r"(?m)^app,hold(,[^,]*){5},[1-9]", statistics(site.proxy())))  # It has been tried.
             stranger.setblocking(False)
             with pytest.raises(BlockingIOError):
-                stranger.accept()
+                while True:
+                    with stranger.accept()[0] as check, contextlib.suppress(ConnectionResetError):
+                        assert check.recv(1) == b""  # The proxy's own checks send nothing.
         node.cli("signal", "KILL", "web")
         assert answer_on(second)["status"] == 200
 

@@ -75,7 +75,7 @@ class Slot(Struct, omit_defaults=True):
     # The rest is for an instance behind a proxy.
     port: int | None = None
     address: str | None = None  # Where it has been seen to listen, with a socket of its own.
-    is_deaf: bool = False  # The last probe did not find it there.
+    is_displaced: bool = False  # The last probe found somebody else there.
     drain: float = 0.0  # Copied from its target.
     withdrawn: float | None = None  # Since when no proxy gives it requests, once it is retiring.
     is_drained: bool = False
@@ -86,7 +86,7 @@ class Slot(Struct, omit_defaults=True):
 
     @property
     def can_serve(self) -> bool:
-        return self.is_ready and self.address is not None and not (self.is_suspended or self.is_deaf)
+        return self.is_ready and self.address is not None and not (self.is_suspended or self.is_displaced)
 
 
 class Proxy(Struct, omit_defaults=True):

@@ -82,3 +82,4 @@ class Probed(Struct, frozen=True):
     record: Record
     problem: str | None  # Its lines after the first are for admins.
     address: str | None = None  # Where an instance behind a proxy listens, if that is certain.
+    is_displaced: bool = False  # Somebody else listens on its port.

@@ -282,7 +282,7 @@ def _probed_for_ready(transition: SlotTransition, event: Probed) -> None:
 def _probed_for_health(transition: SlotTransition, event: Probed) -> None:
     slot = transition.slot
     _note_probe(slot, event.problem)
-    slot.is_deaf = slot.address is not None and event.address is None
+    slot.is_displaced = event.is_displaced
     slot.address = event.address or slot.address
     slot.strikes = slot.strikes + 1 if event.problem else 0
 
@@ -292,7 +292,7 @@ def _ended(transition: SlotTransition, event: Ended) -> None:
     slot.last, slot.job = slot.job, None
     slot.is_up, slot.ready_since, slot.is_late, slot.strikes = False, None, False, 0
     slot.port = slot.address = slot.warning = None
-    slot.is_suspended = slot.is_deaf = False
+    slot.is_suspended = slot.is_displaced = False
     if event.record is None:
         return
     job, run = event.record.job, event.record.run

@@ -37,6 +37,10 @@ class NotListening(Exception):
     pass
 
 
+class Displaced(NotListening):
+    """Somebody else listens there."""
+
+
 def tcp_sockets(*, connected_too: bool = False) -> Iterator[TcpSocket]:
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}", "rb") as lines:
@@ -77,7 +81,7 @@ def own_address(port: int, pids: Iterable[int], known: str | None) -> str:
         instead = f", but on {', '.join(map(str, others[:3]))}; have it use $PORT or {{port}}" if others else ""
         raise NotListening(f"it does not listen on its port, {port}{instead}")
     if not all(map(held.has, on_port)):
-        raise NotListening(f"the listener on its port, {port}, is not one of its own processes")
+        raise Displaced(f"the listener on its port, {port}, is not one of its own processes")
     wildcards = {"0.0.0.0": ["127.0.0.1"], "::": ["127.0.0.1", "::1"]}  # Only a try tells whether `::` takes IPv4.
     hosts = sorted({host for each in on_port for host in wildcards.get(each.host, [each.host])})
     addresses = {f"[{host}]:{port}" if ":" in host else f"{host}:{port}": host for host in hosts}

@@ -50,10 +50,12 @@ class Probes(Listener):
         """Raises Inconclusive."""
         await self._keeper.attached()
         link = self._keeper.links_lost
-        address, problem = None, None
-        if slot.port:
-            address, problem = await self._find_listener(slot, record)
-        if not problem and not slot.settled and target.settings.notifies and record.job.id not in self._keeper.ready:
+        problem = None
+        try:
+            address = await self._find_listener(slot, record) if slot.port else None
+        except listeners.NotListening as error:
+            return Probed(record, str(error), is_displaced=isinstance(error, listeners.Displaced))
+        if not slot.settled and target.settings.notifies and record.job.id not in self._keeper.ready:
             problem = "it never sent READY=1"
         if not problem and probe.command:
             problem = await self._command(pin(probe.command, target, slot.port), slot, record, target, seconds)
@@ -63,14 +65,12 @@ class Probes(Listener):
             raise Inconclusive(_AWAY)
         return Probed(record, problem, address)
 
-    async def _find_listener(self, slot: Slot, record: Record) -> tuple[str | None, str | None]:
-        """Its address, or the problem."""
+    async def _find_listener(self, slot: Slot, record: Record) -> str:
+        """Raises NotListening or Inconclusive."""
         assert slot.port
         try:
             look = functools.partial(listeners.own_address, slot.port, self._groups.pids(record), slot.address)
-            return await trio.to_thread.run_sync(look, abandon_on_cancel=True, limiter=listeners.LIMITER), None
-        except listeners.NotListening as error:
-            return None, str(error)
+            return await trio.to_thread.run_sync(look, abandon_on_cancel=True, limiter=listeners.LIMITER)
         except (OSError, RuntimeError) as error:  # RuntimeError is for a thread that cannot start.
             raise Inconclusive(f"its sockets cannot be listed: {cause(error)}") from None
 
