@@ -58,7 +58,9 @@ def site(idle):
 def start(site, *others, **keys):
     site.node.configure("".join((site.config(**keys), *others)))
     site.node.start()
-    until(lambda: look(site.node, "web").state == "running")
+    web = until(lambda: (web := look(site.node, "web")).state == "running" and web)
+    if web.proxy:  # It is steered to an instance just after that has been recorded as ready.
+        until(lambda: len(re.findall(r"(?m)^app,s\d+,.*,UP,", statistics(site.proxy()))) == web.ready)
     return site.node
 
 
