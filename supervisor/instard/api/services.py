@@ -28,7 +28,7 @@ _DeployRequest = m.ServicesRequest | m.RestartRequest | m.ScaleRequest
 
 
 def _configured_cwd(service: Service, live: Target) -> str | None:
-    return (live.configured or live.settings).cwd
+    return live.as_configured.cwd
 
 
 class _Wish(Struct):

@@ -50,7 +50,7 @@ class Plan:
     def _differs(self, name: str) -> bool:
         """A rollback holds until the service is edited."""
         live = self._live.get(name)
-        return live is None or (live.configured or live.settings) != self.config.get(name)
+        return live is None or live.as_configured != self.config.get(name)
 
     def target(self, name: str, live: Target | None, release: int) -> Target | None:
         if (settings := self.config.get(name)) is None:
@@ -74,7 +74,7 @@ class Plan:
         if not (live and settings and self._is_held(name, live)):
             return None
         inside = [path for path in settings.env_files if path.startswith(f"{settings.cwd}/")]
-        if not inside or settings.env == (live.configured or live.settings).env:
+        if not inside or settings.env == live.as_configured.env:
             return None
         return f"{inside[0]} is that of a release that was rolled back; point {settings.cwd} at {live.cwd}"
 

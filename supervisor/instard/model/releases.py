@@ -101,8 +101,7 @@ def choose(name: str, history: Sequence[Release], live: Target, number: int | No
 def go_back(live: Target, earlier: Target, release: int) -> Target:
     kept = {key: getattr(live.settings, key) for key in _NOT_ROLLED_BACK}
     settings: Settings = msgspec.structs.replace(earlier.settings, **kept)
-    configured = live.configured or live.settings
     target = Target(release, settings, earlier.cwd, live.count, is_proven=True)
     target.left = [cwd for cwd in dict.fromkeys([*live.left, live.cwd]) if cwd]
-    target.configured = None if configured == settings else configured
+    target.configured = None if live.as_configured == settings else live.as_configured
     return target

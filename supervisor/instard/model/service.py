@@ -35,6 +35,10 @@ class Target(Struct, omit_defaults=True):
     def wanted(self) -> int:
         return 0 if self.stopped_by else self.count
 
+    @property
+    def as_configured(self) -> Settings:
+        return self.configured or self.settings
+
     def holds_against(self, cwd: str | None) -> bool:
         return cwd in self.left and cwd != self.cwd
 

@@ -107,7 +107,7 @@ def stop(service: Service, user: str) -> None:
 
 def restart(live: Target, release: int, cwd: str | None) -> Target:
     """It has the settings of the config, also after a rollback."""
-    return Target(release, live.configured or live.settings, cwd, live.count)
+    return Target(release, live.as_configured, cwd, live.count)
 
 
 def start(service: Service, live: Target, release: int, cwd: str | None) -> Target:
