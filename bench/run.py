@@ -8,7 +8,19 @@ import os
 import platform
 import sys
 
-ALL = ("pause", "reconfigure", "status", "batch", "one_job", "size", "growth", "nodes", "deploys", "stalls")
+ALL = (
+    "pause",
+    "reconfigure",
+    "status",
+    "batch",
+    "scheduling",
+    "one_job",
+    "size",
+    "growth",
+    "nodes",
+    "deploys",
+    "stalls",
+)
 
 print(f"{os.cpu_count()} CPUs, Linux {platform.release()}, Python {platform.python_version()}")
 for name in sys.argv[1:] or ALL:

@@ -118,6 +118,26 @@ class AsyncClient:
         """Send SIGTERM to every process of a job, and SIGKILL after the grace. Returns at once."""
         return parse(await self.call("Cancel", **wire(m.CancelRequest, locals())), m.JobReply).job
 
+    async def hold(self, id: str) -> m.Job:
+        """Keep a queued job from starting, or an array from starting more tasks."""
+        return parse(await self.call("Hold", **wire(m.JobRequest, locals())), m.JobReply).job
+
+    async def unhold(self, id: str) -> m.Job:
+        """Let a job that is held start."""
+        return parse(await self.call("Unhold", **wire(m.JobRequest, locals())), m.JobReply).job
+
+    async def requeue(self, id: str, **unchecked: Unpack[NoOthers]) -> m.Job:
+        """Stop a job's run, and queue it for another under the same id. Returns at once."""
+        return parse(await self.call("Requeue", **wire(m.RequeueRequest, locals())), m.JobReply).job
+
+    async def rerun(self, id: str, **unchecked: Unpack[NoOthers]) -> str:
+        """Queue a new job like a finished one, and return its id."""
+        return parse(await self.call("Rerun", **wire(m.RerunRequest, locals())), m.Submitted).id
+
+    async def list_runs(self, id: str) -> list[m.Job]:
+        """The job as each of its runs ended, and then as it is now."""
+        return parse(await self.call("ListRuns", **wire(m.JobRequest, locals())), m.Runs).runs
+
     async def signal(self, id: str, signal: int, **unchecked: Unpack[NoOthers]) -> m.Job:
         """Signal a job's main process."""
         return parse(await self.call("Signal", **wire(m.SignalRequest, locals())), m.JobReply).job
@@ -197,6 +217,14 @@ class AsyncClient:
     async def scale_service(self, name: str, instances: int, **unchecked: Unpack[NoOthers]) -> list[m.Service]:
         """Returns once the service has that many instances."""
         return parse(await self.call("ScaleService", **wire(m.ScaleRequest, locals())), m.Services).services
+
+    async def list_schedules(self) -> list[m.Schedule]:
+        """Each schedule, with its next and its last run."""
+        return parse(await self.call("ListSchedules"), m.Schedules).schedules
+
+    async def start_schedule(self, name: str, **unchecked: Unpack[NoOthers]) -> str:
+        """Submit a schedule's job now, and return its id."""
+        return parse(await self.call("StartSchedule", **wire(m.StartScheduleRequest, locals())), m.Submitted).id
 
     async def list_processes(self, id: str) -> list[m.Process]:
         """The processes that a job has now."""

@@ -43,6 +43,7 @@ _ENCODED: dict[object, str] = {
     m._Text: "Argument",
     list[m._Text]: "Many[Argument]",
     dict[m._Text, m._Text]: "Environment",
+    dict[m._Name, list[m._Text]]: "Mapping[str, Sequence[Argument | float]]",
     dict[str, m._Amount]: "Mapping[str, str | int]",
 }
 _BODY = " " * 8

@@ -22,7 +22,7 @@ HUNG_UP = "the daemon closed the connection"  # A bridge says this too, and its 
 _MAX_REPLY_BYTES = 64 << 20
 _KEYED = {f"{INTERFACE}.{name}" for name in ("Submit", "Signal", "Reconfigure", "Resume", "VoteResume")}
 _KEYED |= {f"{INTERFACE}.{name}" for name in ("StartServices", "RestartServices", "ScaleService")}
-_KEYED |= {f"{INTERFACE}.{name}" for name in ("RollbackServices", "AbortDeploy")}
+_KEYED |= {f"{INTERFACE}.{name}" for name in ("RollbackServices", "AbortDeploy", "Requeue", "Rerun", "StartSchedule")}
 
 
 class Exchange:

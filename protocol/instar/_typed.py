@@ -108,7 +108,7 @@ def _text(value: Argument) -> str:
 
 def _command(command: Many[Argument]) -> list[str]:
     if isinstance(command, str | bytes):
-        raise TypeError('command is a list of arguments, such as ["sh", "-c", "..."]')
+        raise TypeError('a command, like `each`, is a list of arguments, such as ["sh", "-c", "..."]')
     return [_text(argument) for argument in command]
 
 
@@ -122,6 +122,15 @@ def _amounts(amounts: Mapping[str, object]) -> dict[str, str]:
     return {name: str(value) for name, value in amounts.items()}
 
 
+def _sweep(axes: Mapping[str, Many[Argument | float]]) -> dict[str, list[str]]:
+    if any(isinstance(values, str | bytes) for values in axes.values()):
+        raise TypeError('sweep has a list of values for each name, such as {"lr": [0.1, 0.01]}')
+    return {
+        name: [str(value) if isinstance(value, int | float) else _text(value) for value in values]
+        for name, values in axes.items()
+    }
+
+
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
@@ -131,6 +140,7 @@ _ENCODERS: dict[object, _Encoder] = {
     list[m._Text]: _command,
     dict[m._Text, m._Text]: _environment,
     dict[str, m._Amount]: _amounts,
+    dict[m._Name, list[m._Text]]: _sweep,
     bytes: _base64,
 }
 

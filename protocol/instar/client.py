@@ -87,6 +87,18 @@ class Client:
         inherit: Many[Literal["rlimits", "groups", "nice"]] | None = None,
         rlimits: Mapping[str, str | int] | None = None,
         as_service: str | None = None,
+        script: bytes | None = None,
+        append: bool | None = None,
+        retries: int | None = None,
+        retry_delay_seconds: float | None = None,
+        preemptible: bool | None = None,
+        warn_to: Literal["main", "all", "steps"] | None = None,
+        begin_at: float | None = None,
+        begin_seconds: float | None = None,
+        hold: bool | None = None,
+        after_fail: Many[str] | None = None,
+        sweep: Mapping[str, Sequence[Argument | float]] | None = None,
+        each: Many[Argument] | None = None,
         priority: int | None = None,
         time_seconds: float | None = None,
         unlimited_time: bool | None = None,
@@ -113,7 +125,8 @@ class Client:
             error: The same for stderr. By default, it goes with `output`.
             nice: By default, 0. Less is for admins only.
             gpus: How many GPUs to book.
-            array: Run a task for each of these indices, as in "0-999%16", "1,5,7" or "0-100:10".
+            array: Run a task for each of these indices, as in "0-999%16", "1,5,7" or "0-100:10". With `sweep` or
+                `each`, "%4" is enough.
             after_any: Start once these jobs have ended.
             after_ok: Start once these jobs have succeeded, and be cancelled if one does not.
             in_job: Run as a step of that job, inside its cgroup and limits.
@@ -127,6 +140,19 @@ class Client:
             inherit: What it takes from the calling process, in place of a fixed default.
             rlimits: Resource limits, as in {"nofile": "65536", "stack": "32M:unlimited"}.
             as_service: Run it with the user, live cwd, environment and umask of this service. For admins only.
+            script: The text of a script, up to 1 MiB, to run a copy of. `command` then has its name and its arguments.
+            append: Do not truncate `output` and `error`. Later runs never do.
+            retries: Run it again up to this many times, after failed, oom or lost.
+            retry_delay_seconds: How long to wait before each retry.
+            preemptible: Let a job of higher priority stop it. It goes back to the queue, at no cost in retries.
+            warn_to: Who gets `warn_signal`: its main process, all of its processes, or the main process of each step.
+            begin_at: Start no sooner than this Unix time.
+            begin_seconds: Start no sooner than this long from now.
+            hold: Keep it from starting until `unhold`.
+            after_fail: Start once these jobs have ended without success, and be cancelled if one succeeds.
+            sweep: Run a task for each combination of these values. It gets {NAME} in the command, and the variable
+                NAME.
+            each: Run a task for each of these items. It gets {} in the command, and the variable INSTAR_ITEM.
             priority: Higher starts first. Only admins raise it.
             time_seconds: End the job once it has run this long.
             unlimited_time: Have no time limit, whatever the node's default.
@@ -156,6 +182,9 @@ class Client:
         after: str | None = None,
         limit: int | None = None,
         tasks: bool | None = None,
+        name: str | None = None,
+        ids: Many[str] | None = None,
+        controllable: bool | None = None,
         **unchecked: Unpack[NoOthers],
     ) -> m.JobPage:
         """One page of jobs, oldest first. `iter_jobs` goes through all pages.
@@ -168,6 +197,9 @@ class Client:
             after: The `next` of the page before.
             limit: The most jobs in the page: 200 by default, and up to 1,000.
             tasks: An array's tasks too, once they have left the queue.
+            name: Only jobs of this name.
+            ids: Only these, in this order, finished or not. "12_[3-7]" stands for those tasks, started or not.
+            controllable: Only jobs that the caller may cancel.
         """
         return parse(self.call("ListJobs", **wire(m.ListJobsRequest, locals())), m.JobPage)
 
@@ -180,6 +212,9 @@ class Client:
         user: str | None = None,
         labels: Mapping[str, str] | None = None,
         tasks: bool | None = None,
+        name: str | None = None,
+        ids: Many[str] | None = None,
+        controllable: bool | None = None,
     ) -> Generator[m.Job, None, None]:
         """Each job once, oldest first, as it was when its page was fetched. Those added meanwhile come last.
 
@@ -190,6 +225,9 @@ class Client:
             user: Only the jobs of this user name or uid.
             labels: Only jobs that have all of these labels.
             tasks: An array's tasks too, once they have left the queue.
+            name: Only jobs of this name.
+            ids: Only these, in this order, finished or not. "12_[3-7]" stands for those tasks, started or not.
+            controllable: Only jobs that the caller may cancel.
         """
         parameters = wire(m.ListJobsRequest, locals(), limit=page_size, after=None)
         while True:
@@ -225,6 +263,120 @@ class Client:
         """
         return parse(self.call("Cancel", **wire(m.CancelRequest, locals())), m.JobReply).job
 
+    def hold(self, id: str) -> m.Job:
+        """Keep a queued job from starting, or an array from starting more tasks."""
+        return parse(self.call("Hold", **wire(m.JobRequest, locals())), m.JobReply).job
+
+    def unhold(self, id: str) -> m.Job:
+        """Let a job that is held start."""
+        return parse(self.call("Unhold", **wire(m.JobRequest, locals())), m.JobReply).job
+
+    def requeue(
+        self,
+        id: str,
+        *,
+        grace_seconds: float | None = None,
+        hold: bool | None = None,
+        key: str | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> m.Job:
+        """Stop a job's run, and queue it for another under the same id. Returns at once.
+
+        Args:
+            grace_seconds: The time between SIGTERM and SIGKILL. By default, jobs.grace in the config.
+            hold: Keep the next run from starting until `unhold`.
+            key: A retry key: the same key requeues only once.
+        """
+        return parse(self.call("Requeue", **wire(m.RequeueRequest, locals())), m.JobReply).job
+
+    def rerun(
+        self,
+        id: str,
+        *,
+        failed: bool | None = None,
+        key: str | None = None,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        cwd: Argument | None = None,
+        env: Environment | None = None,
+        base_env: Environment | None = None,
+        output: Argument | None = None,
+        error: Argument | None = None,
+        append: bool | None = None,
+        nice: int | None = None,
+        inherit: Many[Literal["rlimits", "groups", "nice"]] | None = None,
+        rlimits: Mapping[str, str | int] | None = None,
+        gpus: int | None = None,
+        array: str | None = None,
+        warn_signal: int | None = None,
+        warn_seconds: float | None = None,
+        warn_to: Literal["main", "all", "steps"] | None = None,
+        retries: int | None = None,
+        retry_delay_seconds: float | None = None,
+        preemptible: bool | None = None,
+        begin_at: float | None = None,
+        begin_seconds: float | None = None,
+        hold: bool | None = None,
+        after_any: Many[str] | None = None,
+        after_ok: Many[str] | None = None,
+        after_fail: Many[str] | None = None,
+        now: bool | None = None,
+        priority: int | None = None,
+        time_seconds: float | None = None,
+        unlimited_time: bool | None = None,
+        memory_bytes: int | None = None,
+        swap_bytes: int | None = None,
+        cpus: float | None = None,
+        cpuset: str | None = None,
+        max_pids: int | None = None,
+        **unchecked: Unpack[NoOthers],
+    ) -> str:
+        """Queue a new job like a finished one, and return its id.
+
+        Args:
+            failed: Only what did not succeed. Of an array, that is those tasks.
+            key: A retry key: the same key returns the same id, and starts nothing.
+            name: Another name.
+            labels: Labels to add.
+            cwd: Another directory, as an absolute path.
+            env: Variables to set, over those that it had.
+            base_env: The environment to start from if its own is no longer kept.
+            output: Another file for stdout.
+            error: Another file for stderr.
+            append: Whether to keep what is in those files.
+            nice: Another niceness.
+            inherit: What it takes from the calling process, in place of a fixed default.
+            rlimits: Resource limits, over those that it had.
+            gpus: How many GPUs to book.
+            array: Other indices, or how many tasks run at once, as in "%4".
+            warn_signal: The signal that warns it of its time limit.
+            warn_seconds: How long before the time limit to send `warn_signal`.
+            warn_to: Who gets `warn_signal`.
+            retries: Run it again up to this many times, after failed, oom or lost.
+            retry_delay_seconds: How long to wait before each retry.
+            preemptible: Whether a job of higher priority may stop it.
+            begin_at: Start no sooner than this Unix time.
+            begin_seconds: Start no sooner than this long from now.
+            hold: Keep it from starting until `unhold`.
+            after_any: Start once these jobs have ended.
+            after_ok: Start once these jobs have succeeded.
+            after_fail: Start once these jobs have ended without success.
+            now: Start at once, or be refused.
+            priority: Higher starts first. Only admins raise it.
+            time_seconds: End the job once it has run this long.
+            unlimited_time: Have no time limit, whatever the node's default.
+            memory_bytes: The memory to book, and to hold the job to.
+            swap_bytes: The swap that it may use on top of its memory limit.
+            cpus: The CPUs to book, and to cap it to. Fractions work too.
+            cpuset: Run on these CPUs only, as in "0-3,8".
+            max_pids: The most processes and threads that it may have.
+        """
+        return parse(self.call("Rerun", **wire(m.RerunRequest, locals())), m.Submitted).id
+
+    def list_runs(self, id: str) -> list[m.Job]:
+        """The job as each of its runs ended, and then as it is now."""
+        return parse(self.call("ListRuns", **wire(m.JobRequest, locals())), m.Runs).runs
+
     def signal(
         self, id: str, signal: int, *, all: bool | None = None, key: str | None = None, **unchecked: Unpack[NoOthers]
     ) -> m.Job:
@@ -240,6 +392,7 @@ class Client:
         self,
         id: str,
         *,
+        array_limit: int | None = None,
         priority: int | None = None,
         time_seconds: float | None = None,
         unlimited_time: bool | None = None,
@@ -253,6 +406,7 @@ class Client:
         """Change the limits of an unfinished job. Those that are left out stay as they are.
 
         Args:
+            array_limit: How many tasks of an array run at once. A lower number stops none.
             priority: Higher starts first. Only admins raise it.
             time_seconds: End the job once it has run this long.
             unlimited_time: Have no time limit, whatever the node's default.
@@ -424,6 +578,18 @@ class Client:
         """
         return parse(self.call("ScaleService", **wire(m.ScaleRequest, locals())), m.Services).services
 
+    def list_schedules(self) -> list[m.Schedule]:
+        """Each schedule, with its next and its last run."""
+        return parse(self.call("ListSchedules"), m.Schedules).schedules
+
+    def start_schedule(self, name: str, *, key: str | None = None, **unchecked: Unpack[NoOthers]) -> str:
+        """Submit a schedule's job now, and return its id.
+
+        Args:
+            key: A retry key: the same key returns the same id, and starts nothing.
+        """
+        return parse(self.call("StartSchedule", **wire(m.StartScheduleRequest, locals())), m.Submitted).id
+
     def list_processes(self, id: str) -> list[m.Process]:
         """The processes that a job has now."""
         return parse(self.call("ListProcesses", **wire(m.JobRequest, locals())), m.Processes).processes
@@ -462,6 +628,7 @@ class Client:
         until_at: float | None = None,
         also: Many[str] | None = None,
         contains: Argument | None = None,
+        run: int | None = None,
         **unchecked: Unpack[NoOthers],
     ) -> Generator[m.LogChunk, None, None]:
         """The output of a job, a service or an instance, or of several.
@@ -478,6 +645,7 @@ class Client:
             until_at: End at this Unix time, also when following.
             also: More jobs, services or instances, merged with `id` in time order. `tail` counts for each.
             contains: Only the lines that hold this plain text. `tail` counts those.
+            run: Only this run of a job. By default, all.
         """
         parameters = wire(m.LogsRequest, locals())
         search = Search(grep, parameters)

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from instar._units import MAX_BYTES, MAX_INSTANCES, MAX_SECONDS
+from instar._units import MAX_BYTES, MAX_INSTANCES, MAX_RETRIES, MAX_SECONDS
 
 ACTIVE_STATES = ("queued", "starting", "running", "suspended", "stopping")
 FINAL_STATES = ("succeeded", "failed", "cancelled", "timeout", "oom", "lost")
@@ -24,6 +24,12 @@ _Signal = Annotated[int, Meta(ge=1, le=64)]
 _Count = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
 _Text = Annotated[str, "wire text"]  # The clients also take bytes or a path for it.
 _Amount = Annotated[str, "amount"]  # The clients also take a number for it.
+_Labels = Annotated[dict[_Name, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
+_Ids = Annotated[list[_Name], Meta(max_length=1000)]
+_Gpus = Annotated[int, Meta(ge=0, le=4096)]
+_Retries = Annotated[int, Meta(ge=0, le=MAX_RETRIES)]
+_Moment = Annotated[float, Meta(ge=0, le=1e10)]
+_Inherited = Annotated[list[Literal["rlimits", "groups", "nice"]], Meta(max_length=16)]
 
 
 class Reply(Struct, rename="camel"):
@@ -83,7 +89,11 @@ class Job(Reply):
     An array has array. Its tasks have parent and arrayIndex, and a step has parent alone. processes is
     the number that were frozen, while it is suspended. elapsedSeconds is how long it has run, by the monotonic
     clock and without suspensions. killedLeftovers counts the processes that were killed after the main one had
-    exited. rlimits has those that were chosen for it."""
+    exited. rlimits has those that were chosen for it.
+
+    run counts from 1, and the process, the exit and the usage are that run's. A job that waits only for room has a
+    position in the queue, from 1. expectedStartAt follows from the time limits, and is null where those do not tell.
+    With script, command starts with the script's name. variables has a task's values from sweep and each."""
 
     id: str
     name: str
@@ -127,6 +137,35 @@ class Job(Reply):
     elapsed_seconds: float | None = None
     killed_leftovers: int = 0
     rlimits: dict[str, str] = {}
+    run: int = 1
+    position: int | None = None
+    expected_start_at: float | None = None
+    retries: int = 0
+    retry_delay_seconds: float = 0.0
+    preemptible: bool = False
+    held_by: str | None = None
+    begin_at: float | None = None
+    after_fail: list[str] = []
+    warn_to: str = "main"
+    append: bool = False
+    script: bool = False
+    terminal: bool = False
+    variables: dict[str, str] = {}
+    schedule: str | None = None
+
+
+class Schedule(Reply):
+    """nextAt is its next slot. lastId is the job that it submitted last, at lastAt, and lastState that job's state.
+    skipped counts the slots since then that found it unfinished."""
+
+    name: str
+    cron: str
+    timezone: str
+    next_at: float | None = None
+    last_at: float | None = None
+    last_id: str | None = None
+    last_state: str | None = None
+    skipped: int = 0
 
 
 class Instance(Reply):
@@ -313,7 +352,7 @@ class SubmitRequest(LimitsRequest):
     """The program and its arguments. No shell reads them."""
     name: _Name | None = None
     """By default, the program's name."""
-    labels: Annotated[dict[_Name, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)] = {}
+    labels: _Labels = {}
     """Names and values to find the job by."""
     key: _Name | None = None
     """A retry key: the same key returns the same id, and starts nothing."""
@@ -333,13 +372,14 @@ class SubmitRequest(LimitsRequest):
     """The same for stderr. By default, it goes with `output`."""
     nice: Annotated[int, Meta(ge=-20, le=19)] = 0
     """By default, 0. Less is for admins only."""
-    gpus: Annotated[int, Meta(ge=0, le=4096)] | None = None
+    gpus: _Gpus | None = None
     """How many GPUs to book."""
     array: Annotated[str, Meta(max_length=4096)] | None = None
-    """Run a task for each of these indices, as in "0-999%16", "1,5,7" or "0-100:10"."""
-    after_any: Annotated[list[_Name], Meta(max_length=1000)] = []
+    """Run a task for each of these indices, as in "0-999%16", "1,5,7" or "0-100:10". With `sweep` or `each`, "%4"
+    is enough."""
+    after_any: _Ids = []
     """Start once these jobs have ended."""
-    after_ok: Annotated[list[_Name], Meta(max_length=1000)] = []
+    after_ok: _Ids = []
     """Start once these jobs have succeeded, and be cancelled if one does not."""
     in_job: _Name | None = None
     """Run as a step of that job, inside its cgroup and limits."""
@@ -357,12 +397,99 @@ class SubmitRequest(LimitsRequest):
     """Give it a stdin to write to, in place of /dev/null."""
     terminal: Terminal | None = None
     """Give it a terminal of this size."""
-    inherit: Annotated[list[Literal["rlimits", "groups", "nice"]], Meta(max_length=16)] = []
+    inherit: _Inherited = []
     """What it takes from the calling process, in place of a fixed default."""
     rlimits: Annotated[dict[str, _Amount], Meta(max_length=16)] = {}
     """Resource limits, as in {"nofile": "65536", "stack": "32M:unlimited"}."""
     as_service: _Name | None = None
     """Run it with the user, live cwd, environment and umask of this service. For admins only."""
+    script: bytes | None = None
+    """The text of a script, up to 1 MiB, to run a copy of. `command` then has its name and its arguments."""
+    append: bool = False
+    """Do not truncate `output` and `error`. Later runs never do."""
+    retries: _Retries = 0
+    """Run it again up to this many times, after failed, oom or lost."""
+    retry_delay_seconds: _Seconds = 0.0
+    """How long to wait before each retry."""
+    preemptible: bool = False
+    """Let a job of higher priority stop it. It goes back to the queue, at no cost in retries."""
+    warn_to: Literal["main", "all", "steps"] = "main"
+    """Who gets `warn_signal`: its main process, all of its processes, or the main process of each step."""
+    begin_at: _Moment | None = None
+    """Start no sooner than this Unix time."""
+    begin_seconds: _Seconds | None = None
+    """Start no sooner than this long from now."""
+    hold: bool = False
+    """Keep it from starting until `unhold`."""
+    after_fail: _Ids = []
+    """Start once these jobs have ended without success, and be cancelled if one succeeds."""
+    sweep: Annotated[dict[_Name, list[_Text]], Meta(max_length=32)] = {}
+    """Run a task for each combination of these values. It gets {NAME} in the command, and the variable NAME."""
+    each: list[_Text] | None = None
+    """Run a task for each of these items. It gets {} in the command, and the variable INSTAR_ITEM."""
+
+
+class RerunRequest(LimitsRequest):
+    """Queue a new job like a finished one. Fields that are left out are as they were, but it waits for nothing that
+    the first did. The same key returns the same id."""
+
+    id: _Name
+    failed: bool = False
+    """Only what did not succeed. Of an array, that is those tasks."""
+    key: _Name | None = None
+    """A retry key: the same key returns the same id, and starts nothing."""
+    name: _Name | None = None
+    """Another name."""
+    labels: _Labels = {}
+    """Labels to add."""
+    cwd: _Text | None = None
+    """Another directory, as an absolute path."""
+    env: dict[_Text, _Text] = {}
+    """Variables to set, over those that it had."""
+    base_env: dict[_Text, _Text] = {}
+    """The environment to start from if its own is no longer kept."""
+    output: _Text | None = None
+    """Another file for stdout."""
+    error: _Text | None = None
+    """Another file for stderr."""
+    append: bool | None = None
+    """Whether to keep what is in those files."""
+    nice: Annotated[int, Meta(ge=-20, le=19)] | None = None
+    """Another niceness."""
+    inherit: _Inherited = []
+    """What it takes from the calling process, in place of a fixed default."""
+    rlimits: Annotated[dict[str, _Amount], Meta(max_length=16)] = {}
+    """Resource limits, over those that it had."""
+    gpus: _Gpus | None = None
+    """How many GPUs to book."""
+    array: Annotated[str, Meta(max_length=4096)] | None = None
+    """Other indices, or how many tasks run at once, as in "%4"."""
+    warn_signal: _Signal | None = None
+    """The signal that warns it of its time limit."""
+    warn_seconds: _Seconds | None = None
+    """How long before the time limit to send `warn_signal`."""
+    warn_to: Literal["main", "all", "steps"] | None = None
+    """Who gets `warn_signal`."""
+    retries: _Retries | None = None
+    """Run it again up to this many times, after failed, oom or lost."""
+    retry_delay_seconds: _Seconds | None = None
+    """How long to wait before each retry."""
+    preemptible: bool | None = None
+    """Whether a job of higher priority may stop it."""
+    begin_at: _Moment | None = None
+    """Start no sooner than this Unix time."""
+    begin_seconds: _Seconds | None = None
+    """Start no sooner than this long from now."""
+    hold: bool = False
+    """Keep it from starting until `unhold`."""
+    after_any: _Ids = []
+    """Start once these jobs have ended."""
+    after_ok: _Ids = []
+    """Start once these jobs have succeeded."""
+    after_fail: _Ids = []
+    """Start once these jobs have ended without success."""
+    now: bool = False
+    """Start at once, or be refused."""
 
 
 class Submitted(Reply):
@@ -406,6 +533,43 @@ class ListJobsRequest(Request):
     """The most jobs in the page: 200 by default, and up to 1,000."""
     tasks: bool = False
     """An array's tasks too, once they have left the queue."""
+    name: _Name | None = None
+    """Only jobs of this name."""
+    ids: _Ids = []
+    """Only these, in this order, finished or not. "12_[3-7]" stands for those tasks, started or not."""
+    controllable: bool = False
+    """Only jobs that the caller may cancel."""
+
+
+class Runs(Reply):
+    """The job as each of its last 100 runs ended, oldest first, and then as it is."""
+
+    runs: list[Job]
+
+
+class RequeueRequest(Request):
+    """Stop the run of an unfinished job as Cancel does, and queue it for another under the same id. Of an array, that
+    is each task that has started. Returns at once. The same key requeues only once."""
+
+    id: _Name
+    grace_seconds: _Seconds | None = None
+    """The time between SIGTERM and SIGKILL. By default, jobs.grace in the config."""
+    hold: bool = False
+    """Keep the next run from starting until `unhold`."""
+    key: _Name | None = None
+    """A retry key: the same key requeues only once."""
+
+
+class StartScheduleRequest(Request):
+    """Submit a schedule's job now. The same key returns the same id."""
+
+    name: _Name
+    key: _Name | None = None
+    """A retry key: the same key returns the same id, and starts nothing."""
+
+
+class Schedules(Reply):
+    schedules: list[Schedule]
 
 
 class JobPage(Reply):
@@ -440,6 +604,8 @@ class UpdateRequest(LimitsRequest):
     """Change the limits of an unfinished job. Fields that are left out stay as they are."""
 
     id: _Name
+    array_limit: Annotated[int, Meta(ge=1, le=9_999_999)] | None = None
+    """How many tasks of an array run at once. A lower number stops none."""
 
 
 class PruneRequest(Request):
@@ -545,6 +711,8 @@ class UsageRequest(Request):
 
 
 class UsageRow(Reply):
+    """jobs counts each run. gpuSeconds is how long GPUs were booked, times their number."""
+
     key: str
     jobs: int
     wall_seconds: float
@@ -553,6 +721,7 @@ class UsageRow(Reply):
     read_bytes: int
     write_bytes: int
     oom_kills: int
+    gpu_seconds: float = 0.0
 
 
 class UsageReport(Reply):
@@ -597,6 +766,8 @@ class LogsRequest(Request):
     """More jobs, services or instances, merged with `id` in time order. `tail` counts for each."""
     contains: Annotated[_Text, Meta(min_length=1, max_length=1024)] | None = None
     """Only the lines that hold this plain text. `tail` counts those."""
+    run: Annotated[int, Meta(ge=1, le=MAX_BYTES)] | None = None
+    """Only this run of a job. By default, all."""
 
 
 class LogChunk(Reply):

@@ -25,21 +25,18 @@ _CANCELLED = 128 + signal.SIGTERM
 
 
 def run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--pty", action="store_true", help="give it a terminal, as for a shell")
     parser.add_argument("-n", "--no-stdin", action="store_true", help="leave stdin unread, as in a `while read` loop")
     submit_arguments(parser)
 
 
 def run(channel: Channel, options: argparse.Namespace) -> int:
-    if options.array is not None:
+    if options.array is not None or options.sweep or options.each:
         raise UsageError("an array cannot be attached; submit it, then wait for it")
-    if options.pty and (options.output or options.error):
-        raise UsageError("with --pty, all output goes to the terminal")
-    feeds = not options.no_stdin and (options.pty or _has_input())
+    runs_again = options.retries or options.preemptible  # Then it takes no input, which at a prompt is no news.
+    is_unread = options.no_stdin or options.script == "-" or (runs_again and os.isatty(0))
+    feeds = not is_unread and (options.pty or terminal.has_input())
     request = submission(options) | {"attached": True}
-    if options.pty:
-        request["terminal"] = terminal.size()
-    else:
+    if not options.pty:
         request["stdin"] = feeds
     if not (options.pty or options.json or options.output or options.error) and _are_streams_joined():
         request["error"] = "/dev/stdout"
@@ -82,11 +79,6 @@ def _check_whole(job: dict[str, Any], gaps: list[str], input_problem: str | None
     if gaps:
         advice = "see jobs.log_size, or use --output" if "capped" in gaps[0] else gaps[0]
         raise Failure(f"some output of job {id} is missing; {advice}")
-
-
-def _has_input() -> bool:
-    info = os.fstat(0)
-    return not (stat.S_ISCHR(info.st_mode) and info.st_rdev == os.stat(os.devnull).st_rdev)
 
 
 def _are_streams_joined() -> bool:

@@ -7,11 +7,16 @@ function for a keyword is `NAME_`.
 COMMANDS = {
     "submit": ("launch", "queue a job and print its id", "submit --time 2h --memory 4G -- ./train.sh"),
     "run": ("attached", "run a job attached; Ctrl-C cancels it", "run --cpus 2 -- make -j2"),
+    "attach": ("joining", "join a job that has a terminal or stdin", "attach 12"),
+    "rerun": ("launch", "submit a job like a finished one, and print its id", "rerun --failed 12 --memory 8G"),
     "ps": ("listing", "list jobs", "ps --all --label team=ml"),
     "show": ("listing", "show all about a job", "show 12"),
     "logs": ("logs", "write the output of jobs or services", "logs -f --tail 20 web worker"),
     "wait": ("control", "wait for jobs, and exit with their status", "wait 12 13"),
     "cancel": ("control", "end jobs: SIGTERM, a grace, SIGKILL", "cancel --grace 30s 12"),
+    "hold": ("control", "keep jobs from starting", "hold '12_[3-7]'"),
+    "unhold": ("control", "let jobs start that are held", "unhold --name sweep"),
+    "requeue": ("control", "stop jobs, and run them again under the same id", "requeue 12"),
     "signal": ("control", "send a signal to jobs", "signal USR1 12"),
     "update": ("control", "change a job's limits or time", "update 12 --memory 8G --time 4h"),
     "prune": ("control", "delete finished jobs and their logs", "prune --older-than 7d --user ann"),
@@ -21,13 +26,14 @@ COMMANDS = {
     "usage": ("listing", "sum up what finished jobs have used", "usage --since 30d --by user --csv"),
     "events": ("listing", "follow what happens", "events --cursor 0 --json"),
     "services": ("services", "list services", "services web"),
-    "start": ("services", "start services, and return once they are ready", "start web worker"),
+    "start": ("services", "start services and wait until they are ready, or run a schedule", "start web worker"),
     "stop": ("services", "stop services, until they are started", "stop worker"),
     "restart": ("services", "replace the instances of services, or roll back", "restart web worker"),
     "releases": ("services", "list the deploys of a service", "releases web"),
     "rollback": ("services", "deploy the previous good release of services", "rollback web worker"),
     "abort": ("services", "roll back the deploy in progress", "abort web"),
     "scale": ("services", "set the number of a service's instances", "scale worker 4"),
+    "schedules": ("schedules", "list schedules, with their next and last run", "schedules"),
     "import": ("importing", "print our config for a supervisord.conf or a Procfile", "import procfile Procfile"),
     "status": ("node", "show the daemon", "status --json"),
     "drain": ("node", "start no more jobs", "drain --reason 'new driver' --wait"),
@@ -45,5 +51,5 @@ PRIVATE = ("relay",)
 ALIASES = {"reload": "reconfigure"}
 
 # They exit with a job's status, so a failure of ours needs a status that jobs rarely have.
-EXITS_AS_JOB = ("run", "wait")
+EXITS_AS_JOB = ("run", "wait", "attach")
 OWN_FAILURE = 125

@@ -81,7 +81,11 @@ def _candidates(before: list[str], word: str) -> list[str]:
         found += FINAL_STATES
     with contextlib.suppress(InstarError), contextlib.closing(Channel(path, 0)) as channel:
         if kinds & {"ID", "JOB"}:
-            found += (job["id"] for job in channel.call("ListJobs", all=name in ("logs", "show"), limit=1000)["jobs"])
+            found += (
+                job["id"] for job in channel.call("ListJobs", all=name in ("logs", "show", "rerun"), limit=1000)["jobs"]
+            )
         if "SERVICE" in kinds or ("ID" in kinds and name in _TAKE_A_SERVICE):
             found += (service["name"] for service in channel.call("ListServices")["services"])
+        if name in ("start", "logs"):
+            found += (schedule["name"] for schedule in channel.call("ListSchedules")["schedules"])
     return found

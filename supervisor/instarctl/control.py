@@ -1,4 +1,4 @@
-"""wait, cancel, signal, update, suspend and resume."""
+"""wait, cancel, hold, requeue, signal, update, prune, suspend and resume."""
 
 from __future__ import annotations
 
@@ -11,12 +11,16 @@ from instar.errors import CallError
 from instar.text import printable, to_wire
 from instarctl import values
 from instarctl.output import Progress, UsageError, complain, describe_counts, print_json
+from instarctl.selection import add_selectors, chosen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from instar._channel import Channel
+
+
+_STARTED = ("starting", "running", "suspended", "stopping")
 
 
 def _speaks_for_itself(job: dict[str, Any]) -> bool:
@@ -55,10 +59,11 @@ def _for_each(channel: Channel, options: argparse.Namespace, method: str, **para
     return status
 
 
-wait_arguments = _add_ids
+wait_arguments = add_selectors
 
 
 def wait(channel: Channel, options: argparse.Namespace) -> int:
+    options.ids = chosen(channel, options, is_waiting=True, in_order=True)
     for id in options.ids[1:]:
         channel.call("GetJob", id=id)  # A mistyped id must fail now, not after the wait for the jobs before it.
     statuses = []
@@ -84,20 +89,45 @@ def _show_progress(channel: Channel, id: str) -> None:
 
 def cancel_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--grace", type=values.finite_duration, metavar="D", help="default: jobs.grace, 10s")
-    _add_ids(parser)
+    add_selectors(parser)
 
 
 def cancel(channel: Channel, options: argparse.Namespace) -> int:
+    options.ids = chosen(channel, options)
     return _for_each(channel, options, "Cancel", graceSeconds=options.grace)
+
+
+hold_arguments = unhold_arguments = add_selectors
+
+
+def hold(channel: Channel, options: argparse.Namespace) -> int:
+    options.ids = chosen(channel, options, among=("queued",), whole_arrays=True)
+    return _for_each(channel, options, "Hold")
+
+
+def unhold(channel: Channel, options: argparse.Namespace) -> int:
+    options.ids = chosen(channel, options, whole_arrays=True, in_order=True)
+    return _for_each(channel, options, "Unhold")
+
+
+def requeue_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--hold", action="store_true", help="keep the next run from starting until `unhold`")
+    cancel_arguments(parser)
+
+
+def requeue(channel: Channel, options: argparse.Namespace) -> int:
+    options.ids = chosen(channel, options, among=_STARTED)
+    return _for_each(channel, options, "Requeue", graceSeconds=options.grace, hold=options.hold)
 
 
 def signal_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="every process, not just the main one")
     parser.add_argument("signal", type=values.signal_number, metavar="SIG")
-    _add_ids(parser)
+    add_selectors(parser)
 
 
 def signal(channel: Channel, options: argparse.Namespace) -> int:
+    options.ids = chosen(channel, options, among=("running", "suspended", "stopping"))
     return _for_each(channel, options, "Signal", signal=options.signal, all=options.all)
 
 
@@ -120,13 +150,15 @@ def prune(channel: Channel, options: argparse.Namespace) -> None:
 
 def update_arguments(parser: argparse.ArgumentParser) -> None:
     _add_ids(parser)
+    parser.add_argument("--array", type=values.array_limit, metavar="%N", help="how many of its tasks run at once")
     values.add_limits(parser)
 
 
 def update(channel: Channel, options: argparse.Namespace) -> int:
-    if not (limits := values.limits(options)):
+    limits = values.limits(options)
+    if not limits and options.array is None:
         raise UsageError("give a limit to change, such as --time or --memory")
-    return _for_each(channel, options, "Update", **limits)
+    return _for_each(channel, options, "Update", arrayLimit=options.array, **limits)
 
 
 suspend_arguments = _add_ids

@@ -26,6 +26,8 @@ def obstacles(request: dict[str, Any]) -> Iterator[str]:
     for pattern in dict.fromkeys((request["output"], request["error"])):
         if pattern and (obstacle := _why_not_writable(cwd, _native(pattern))):
             yield obstacle
+    if request.get("script") or "{" in request["command"][0]:  # A value of a sweep may name the program.
+        return
     program = _native(request["command"][0])
     search_path = (request["baseEnv"] | request["env"]).get("PATH")
     if "/" in program and not os.path.isfile(os.path.join(cwd, program)):

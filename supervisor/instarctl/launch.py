@@ -1,14 +1,14 @@
-"""submit, and the job options that run shares."""
+"""submit and rerun, and the job options that run shares."""
 
 from __future__ import annotations
 
 import argparse
 import os
 
-from instar._envfile import MAX_BYTES, parse_env
+from instar._units import MAX_RETRIES
 from instar.errors import CallError
 from instar.text import to_wire
-from instarctl import values
+from instarctl import inputs, values
 from instarctl.foresight import lost_descriptors, obstacles
 from instarctl.output import Failure, UsageError, complain, print_json
 
@@ -22,29 +22,73 @@ if TYPE_CHECKING:
 def submit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] [--] COMMAND [ARGUMENT...]"
     add = parser.add_argument
+    add("--script", metavar="FILE", help="run a copy of it, with the arguments that follow; - is stdin")
+    add("--clear-env", action="store_true", help="do not pass on this environment")
+    add("--user", type=to_wire, help="run it as this user (admins only)")
+    add("--as", dest="as_service", type=to_wire, metavar="SERVICE", help="with its user, cwd and environment (admins)")
+    add("--in", dest="in_job", type=to_wire, metavar="JOB", help="a step, inside that job's cgroup and limits")
+    add("--pty", action="store_true", help="give it a terminal, as for a shell")
+    add("--stdin", action="store_true", help="give it a stdin, for `attach` to write to")
+    add("--sweep", type=values.axis, action="append", default=[], metavar="K=A,B", help="a task for each; {K} is it")
+    add("--each", metavar="FILE", help="a task for each line; {} is the line, and - is stdin")
+    _add_job_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _add_job_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `rerun` can change too."""
+    add = parser.add_argument
     add("--name", type=to_wire, help="default: the program's name")
     add("--label", type=values.pair, action="append", default=[], metavar="K=V", help="for ps --label")
     add("--key", type=to_wire, metavar="RETRY_KEY", help="submitting it again starts nothing new")
     add("--cwd", metavar="DIR", help="default: this directory; on another node, your home")
     add("--env", type=values.pair, action="append", default=[], metavar="K=V", help="set a variable")
     add("--env-file", action="append", default=[], metavar="FILE", help="set variables from NAME=value lines")
-    add("--clear-env", action="store_true", help="do not pass on this environment")
-    add("--user", type=to_wire, help="run it as this user (admins only)")
-    add("--as", dest="as_service", type=to_wire, metavar="SERVICE", help="with its user, cwd and environment (admins)")
     add("--output", type=to_wire, metavar="FILE", help="not its log; %%j is the id, %%a the array index")
     add("--error", type=to_wire, metavar="FILE", help="the same for stderr; default: with --output")
+    add("--append", action="store_true", help="do not truncate those files")
     add("--nice", type=values.number(int, -20, 19), metavar="N", help="default: yours; less for admins only")
     add("--rlimit", type=values.rlimit, action="append", default=[], metavar="NAME=N", help="such as nofile=65536")
     add("--warn", type=values.warning, metavar="SIG@D", help="signal it this long before its time limit")
-    add("--in", dest="in_job", type=to_wire, metavar="JOB", help="a step, inside that job's cgroup and limits")
+    add("--warn-to", choices=("main", "all", "steps"), help="who gets that signal; default: main")
+    add("--retries", type=values.number(int, 0, MAX_RETRIES), metavar="N", help="run it again if it fails")
+    add("--retry-delay", type=values.finite_duration, metavar="D", help="wait this long before each retry")
     add = parser.add_argument_group("the queue").add_argument
     add("--gpus", type=values.number(int, 0, 4096), metavar="N", help="GPUs to book; it can open no others")
-    add("--array", type=to_wire, metavar="TASKS", help="such as 0-999%%16, 1,5,7 or 0-100:10")
+    add("--array", type=to_wire, metavar="TASKS", help="such as 0-999%%16, 1,5,7 or 0-100:10; with values, %%16")
     add("--after-any", type=to_wire, action="append", default=[], metavar="ID", help="start once that job has ended")
     add("--after-ok", type=to_wire, action="append", default=[], metavar="ID", help="or be cancelled if it fails")
+    add("--after-fail", type=to_wire, action="append", default=[], metavar="ID", help="or be cancelled if it succeeds")
+    add("--begin", type=values.begin, metavar="TIME", help="not before 2h from now, 18:00, or 2030-01-31T09:00")
+    add("--hold", action="store_true", help="not before `unhold`")
+    add("--preemptible", action="store_true", help="a job of higher priority may send it back to the queue")
     add("--now", action="store_true", help="start at once, or refuse")
     values.add_limits(parser)
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def rerun_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--failed", action="store_true", help="of an array, only the tasks that did not succeed")
+    parser.add_argument("id", type=to_wire, metavar="ID")
+    _add_job_options(parser)
+
+
+def rerun(channel: Channel, options: argparse.Namespace) -> None:
+    is_remote = options.host or options.is_relayed
+    cwd = options.cwd and _cwd(options.cwd, is_remote=bool(is_remote))
+    base_env = _terminal() if is_remote else _our_environment()
+    reply = channel.call(
+        "Rerun", id=options.id, failed=options.failed, cwd=cwd, baseEnv=base_env, **_job_options(options)
+    )
+    for warning in reply["warnings"]:
+        complain(f"warning: {warning}")
+    _print_id(reply, options)
+
+
+def _print_id(reply: dict[str, Any], options: argparse.Namespace) -> None:
+    if options.json:
+        print_json(reply)
+    else:
+        print(reply["id"])
 
 
 def submit(channel: Channel, options: argparse.Namespace) -> None:
@@ -53,10 +97,7 @@ def submit(channel: Channel, options: argparse.Namespace) -> None:
     if not (options.host or options.user or options.as_service):  # Otherwise we do not see the files as the job will.
         for obstacle in obstacles(request):
             complain(f"warning: job {reply['id']} will fail if this is still so when it starts: {obstacle}")
-    if options.json:
-        print_json(reply)
-    else:
-        print(reply["id"])
+    _print_id(reply, options)
 
 
 def send_submission(channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
@@ -77,51 +118,89 @@ def send_submission(channel: Channel, request: dict[str, Any]) -> dict[str, Any]
 
 def submission(options: argparse.Namespace) -> dict[str, Any]:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command:
+    if not command and options.script is None:
         raise UsageError("give a command to run")
-    is_remote = options.host or options.nodelist  # Our directory and environment may mean nothing there.
-    if is_remote and options.cwd and not os.path.isabs(options.cwd):
-        raise UsageError("on another node, --cwd must be an absolute path")
-    try:
-        is_given = is_remote or (options.as_service and not options.cwd)
-        cwd = options.cwd if is_given else os.path.abspath(options.cwd or ".")
-    except FileNotFoundError:
-        raise Failure("this directory no longer exists; change to another, or give --cwd") from None
+    if options.script == options.each == "-":
+        raise UsageError("only one of --script and --each can read stdin")
+    if options.pty and (options.output or options.error):
+        raise UsageError("with --pty, all output goes to the terminal")
+    if len(sweep := dict(options.sweep)) < len(options.sweep):
+        raise UsageError("--sweep names a variable twice; put its values together, as in lr=0.1,0.01")
+    is_remote = bool(options.host or options.nodelist)  # Our directory and environment may mean nothing there.
+    has_default_cwd = not options.cwd and (is_remote or options.as_service)
+    cwd = None if has_default_cwd else _cwd(options.cwd or ".", is_remote=is_remote)
     umask = os.umask(0)
     os.umask(umask)
-    env = {to_wire(name): to_wire(value) for path in options.env_file for name, value in _read_env(path).items()}
     if options.clear_env:
         base_env = {}
     elif is_remote or options.as_service:
         base_env = _terminal()
     else:
         base_env = _our_environment()
-    warning = {}
-    if options.warn:
-        warning["warnSignal"], warning["warnSeconds"] = options.warn
+    script = None
+    if options.script is not None:
+        name, script = inputs.read_script(options.script)
+        command = [name, *command]
     return {
         "command": [to_wire(os.fsencode(argument)) for argument in command],
-        "cwd": to_wire(os.fsencode(cwd)) if cwd else None,
+        "script": script,
+        "cwd": cwd,
         "baseEnv": base_env,
-        "env": env | dict(options.env),
         "umask": umask,
+        "user": options.user,
+        "asService": options.as_service,
+        "inJob": options.in_job,
+        "terminal": _terminal_size() if options.pty else None,
+        "stdin": options.stdin or None,
+        "sweep": sweep or None,
+        "each": None if options.each is None else inputs.read_items(options.each),
+        **_job_options(options),
+    }
+
+
+def _terminal_size() -> dict[str, int]:
+    from instarctl import terminal  # Slow to import, and few submits need it.
+
+    return terminal.size()
+
+
+def _cwd(path: str, *, is_remote: bool) -> str:
+    if is_remote and not os.path.isabs(path):
+        raise UsageError("on another node, --cwd must be an absolute path")
+    try:
+        return to_wire(os.fsencode(path if is_remote else os.path.abspath(path)))
+    except FileNotFoundError:
+        raise Failure("this directory no longer exists; change to another, or give --cwd") from None
+
+
+def _job_options(options: argparse.Namespace) -> dict[str, Any]:
+    """What the first release lacks is None unless it was given, and so is not sent."""
+    warn_signal, warn_seconds = options.warn or (None, None)
+    return {
+        "env": inputs.read_env(options.env_file) | dict(options.env),
         "inherit": ["rlimits", "groups", "nice"] if options.nice is None else ["rlimits", "groups"],
         "rlimits": dict(options.rlimit) or None,
         "labels": dict(options.label),
         "name": options.name,
         "key": options.key,
-        "user": options.user,
-        "asService": options.as_service,
         "output": options.output,
         "error": options.error,
+        "append": options.append or None,
         "nice": options.nice,
         "gpus": options.gpus,
         "array": options.array,
         "now": options.now,
-        "inJob": options.in_job,
         "afterAny": [id for listed in options.after_any for id in _ids(listed)],
         "afterOk": [id for listed in options.after_ok for id in _ids(listed)],
-        **warning,
+        "afterFail": [id for listed in options.after_fail for id in _ids(listed)] or None,
+        "warnSignal": warn_signal,
+        "warnSeconds": warn_seconds,
+        "warnTo": options.warn_to,
+        "retries": options.retries,
+        "retryDelaySeconds": options.retry_delay,
+        "preemptible": options.preemptible or None,
+        "hold": options.hold or None,
+        **(options.begin or {}),
         **values.limits(options),
     }
 
@@ -145,11 +224,3 @@ def _our_environment() -> dict[str, str]:
     except OSError:
         pairs = [(name, b"=", value) for name, value in os.environb.items()]
     return {to_wire(name): to_wire(value) for name, equals, value in pairs if name and equals}
-
-
-def _read_env(path: str) -> dict[str, str]:
-    try:
-        with open(path, "rb") as file:
-            return parse_env(file.read(MAX_BYTES + 1))
-    except (OSError, ValueError) as error:
-        raise Failure(f"cannot read the env file {path}: {getattr(error, 'strerror', error)}") from None

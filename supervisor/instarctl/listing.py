@@ -13,6 +13,7 @@ from instar.errors import CallError
 from instar.text import printable, to_wire
 from instarctl import values
 from instarctl.output import describe_counts, moment, print_fields, print_json, print_table
+from instarctl.selection import add_selectors, filters, list_jobs
 from instarctl.services import show_service
 
 TYPE_CHECKING = False
@@ -44,6 +45,10 @@ _SUMS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("wallSeconds", "wall", format_duration),
     *(column for column in _USAGE if column[0] not in ("memoryBytes", "cacheBytes")),
 )
+_HOURS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("cpuSeconds", "cpu hours", lambda seconds: f"{seconds / 3600:.2f}"),
+    ("gpuSeconds", "gpu hours", lambda seconds: f"{seconds / 3600:.2f}"),
+)
 
 
 def _maybe(show: Callable[[Any], str], value: object) -> str | None:
@@ -60,25 +65,15 @@ def _elapsed(job: dict[str, Any]) -> str | None:
 def ps_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-a", "--all", action="store_true", help="finished jobs too")
     parser.add_argument("--tasks", action="store_true", help="an array's tasks too, once they have left the queue")
-    parser.add_argument(
-        "--state", type=to_wire, action="append", default=[], metavar="STATE", help="such as running,queued"
-    )
-    parser.add_argument("--user", type=to_wire, help="only this user's")
-    parser.add_argument("--label", type=values.pair, action="append", default=[], metavar="K=V", help="only with it")
+    add_selectors(parser)
 
 
 def ps(channel: Channel, options: argparse.Namespace) -> None:
-    states = [state for listed in options.state for state in listed.split(",")]
-    filters = {"all": options.all, "states": states, "user": options.user, "labels": dict(options.label)}
-    filters["tasks"] = options.tasks
-    first = page = channel.call("ListJobs", **filters)
-    while page["next"]:
-        page = channel.call("ListJobs", after=page["next"], **filters)
-        first["jobs"] += page["jobs"]
+    page = list_jobs(channel, all=options.all, tasks=options.tasks, ids=options.ids or None, **filters(options))
     if options.json:
-        print_json({**first, "next": None})
+        print_json(page)
     else:
-        print_table(("ID", "NAME", "USER", "STATE", "TIME", "CPU", "MEMORY", "DETAIL"), map(_row, first["jobs"]))
+        print_table(("ID", "NAME", "USER", "STATE", "TIME", "CPU", "MEMORY", "GPUS", "DETAIL"), map(_row, page["jobs"]))
 
 
 def _row(job: dict[str, Any]) -> tuple[object, ...]:
@@ -88,7 +83,22 @@ def _row(job: dict[str, Any]) -> tuple[object, ...]:
     detail = job["reason"] or shlex.join(job["command"])
     if job["array"] and not job["finishedAt"]:
         detail = "; ".join(filter(None, (describe_counts(job["array"]["counts"]), job["reason"])))
-    return job["id"], job["name"], job["user"], job["state"], _elapsed(job), *used, detail
+    return job["id"], job["name"], job["user"], job["state"], _elapsed(job), *used, _gpus(job), _notes(job) + detail
+
+
+def _gpus(job: dict[str, Any]) -> int | None:
+    """An array has those of its started tasks, and until there are any, what each asks for."""
+    counts = job["array"]["counts"] if job["array"] else {}
+    return job["gpus"] * max(counts.get("running", 0) + counts.get("suspended", 0), 1) or None
+
+
+def _notes(job: dict[str, Any]) -> str:
+    notes = [f"run {job['run']}"] if job.get("run", 1) > 1 else []
+    if job.get("position"):
+        start = job["expectedStartAt"]
+        when = f", in {format_duration(max(round(start - time.time()), 1))}" if start and job["reason"] else ""
+        notes.append(f"#{job['position']}{when}")
+    return "".join(f"{note}: " for note in notes)
 
 
 def show_arguments(parser: argparse.ArgumentParser) -> None:
@@ -131,11 +141,29 @@ def show(channel: Channel, options: argparse.Namespace) -> None:
             ("warning", warning),
         ]
     )
+    if job.get("run", 1) > 1 and "." not in job["id"]:
+        print()
+        heads = ("RUN", "STATE", "STARTED", "TIME", "CPU", "MEMORY", "DETAIL")
+        print_table(heads, map(_run_row, channel.call("ListRuns", id=job["id"])["runs"]), fit=False)
+
+
+def _run_row(run: dict[str, Any]) -> tuple[object, ...]:
+    used = _maybe(format_duration, run["usage"]["cpuSeconds"]), _maybe(format_size, run["usage"]["peakMemoryBytes"])
+    return run["run"], run["state"], _maybe(moment, run["startedAt"]), _elapsed(run), *used, run["reason"]
 
 
 def _batch_fields(job: dict[str, Any]) -> Iterator[tuple[str, object]]:
     if array := job["array"]:
         yield "array", f"{array['indices']}, {array['limit']} at once: {describe_counts(array['counts'])}"
+    yield "position", job.get("position")
+    yield "expected", _maybe(moment, job.get("expectedStartAt"))
+    yield "held by", job.get("heldBy")
+    yield "begin", _maybe(moment, job.get("beginAt"))
+    yield "schedule", job.get("schedule")
+    yield "values", " ".join(f"{name}={shlex.quote(value)}" for name, value in job.get("variables", {}).items())
+    if job.get("retries"):
+        yield "retries", f"{job['retries']}, each after {format_duration(job['retryDelaySeconds'])}"
+    yield "preemptible", "yes" if job.get("preemptible") else None
     yield "part of", job["parent"]
     yield "nodes", job["nodes"]
     yield "rank", job["rank"]
@@ -143,8 +171,10 @@ def _batch_fields(job: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "gpus", " ".join(job["gpuDevices"]) or job["gpus"] or None
     yield "after any", " ".join(job["afterAny"])
     yield "after ok", " ".join(job["afterOk"])
+    yield "after fail", " ".join(job.get("afterFail", ()))
     if job["warnSignal"]:
-        yield "warn", f"signal {job['warnSignal']}, {format_duration(job['warnSeconds'])} before"
+        whom = "" if job.get("warnTo", "main") == "main" else f", to {job['warnTo']}"
+        yield "warn", f"signal {job['warnSignal']}, {format_duration(job['warnSeconds'])} before{whom}"
     yield "frozen", _maybe("{} processes".format, job["processes"])
     yield "paused for", _maybe(format_duration, job["suspendedSeconds"] or None)
     for hook in job["hooks"]:
@@ -174,12 +204,13 @@ def usage(channel: Channel, options: argparse.Namespace) -> None:
     if options.json:
         print_json(reply)
     elif options.csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow([options.by, *(key for key, _, _ in _SUMS)])
-        writer.writerows([_csv_text(row["key"]), *(row[key] for key, _, _ in _SUMS)] for row in reply["rows"])
+        writer, keys = csv.writer(sys.stdout, lineterminator="\n"), [*(key for key, _, _ in _SUMS), "gpuSeconds"]
+        writer.writerow([options.by, *keys])
+        writer.writerows([_csv_text(row["key"]), *map(row.get, keys)] for row in reply["rows"])
     else:
-        rows = ([row["key"], *(show(row[key]) for key, _, show in _SUMS)] for row in reply["rows"])
-        print_table([options.by.upper(), *(label.upper() for _, label, _ in _SUMS)], rows)
+        columns = (*_SUMS, *_HOURS)
+        rows = ([row["key"], *(_maybe(show, row.get(key)) for key, _, show in columns)] for row in reply["rows"])
+        print_table([options.by.upper(), *(label.upper() for _, label, _ in columns)], rows, fit=False)
 
 
 def _csv_text(text: str) -> str:

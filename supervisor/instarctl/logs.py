@@ -38,8 +38,15 @@ def logs_arguments(parser: argparse.ArgumentParser) -> None:
     add("--since", type=values.past_moment, metavar="WHEN", help="such as 10m, or 2030-01-31T09:00")
     add("--until", type=values.past_moment, metavar="WHEN", help="as --since; it also ends --follow")
     add("-g", "--grep", type=_pattern, metavar="PATTERN", help="only the lines that match this regular expression")
+    add("--run", type=values.number(int, 1), metavar="N", help="only that run of a job; by default all")
     add("-t", "--timestamps", action="store_true", help="put the time before each line")
-    add("ids", nargs="+", type=to_wire, metavar="ID", help="jobs, services or instances; several are merged by time")
+    add(
+        "ids",
+        nargs="+",
+        type=to_wire,
+        metavar="ID",
+        help="jobs, services, instances or schedules; several are merged by time",
+    )
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -71,6 +78,7 @@ def logs(channel: Channel, options: argparse.Namespace) -> int:
         "sinceAt": options.since,
         "untilAt": options.until,
         "timestamps": options.timestamps,
+        "run": options.run,
     }
     gaps = copy_logs(channel, as_json=options.json, as_lines=options.is_relayed, grep=options.grep, **asked)
     return int(any(reason != _CAPPED for reason in gaps))

@@ -43,7 +43,9 @@ def _run(words: list[str] | None, is_relayed: bool) -> int:
             stream.reconfigure(errors="backslashreplace")
     name, arguments = _find_command(sys.argv[1:] if words is None else words)
     module, parser = command_parser(name)
-    options = parser.parse_args(arguments, argparse.Namespace(is_relayed=is_relayed))
+    # Otherwise a list of ids that may be empty would end at the first option, as in `signal TERM --all 12`.
+    parse = parser.parse_intermixed_args if name == "signal" else parser.parse_args
+    options = parse(arguments, argparse.Namespace(is_relayed=is_relayed))
     if options.host or options.nodelist:
         signals.unwind_on_signals()
     try:

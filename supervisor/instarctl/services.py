@@ -10,6 +10,7 @@ from instar.errors import ConnectionLost
 from instar.text import to_wire
 from instarctl import values
 from instarctl.output import VERDICT_UNKNOWN, UsageError, complain, moment, print_fields, print_json, print_table
+from instarctl.schedules import schedules_among, start_schedule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -123,7 +124,12 @@ def restart_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def start(channel: Channel, options: argparse.Namespace) -> int:
-    return _change(channel, options, "StartServices", names=options.names)
+    scheduled = schedules_among(channel, options.names)
+    names = [name for name in options.names if name not in scheduled]
+    status = _change(channel, options, "StartServices", names=names) if names else 0
+    for name in scheduled if status == 0 else ():
+        start_schedule(channel, name, as_json=options.json)
+    return status
 
 
 def stop(channel: Channel, options: argparse.Namespace) -> int:

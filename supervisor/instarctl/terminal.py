@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import select
+import stat
 import termios
 import time
 import tty
@@ -22,6 +23,12 @@ def size() -> dict[str, int]:
             columns, rows = os.get_terminal_size(fd)
             return {"rows": rows, "columns": columns}
     return {"rows": 24, "columns": 80}
+
+
+def has_input() -> bool:
+    """False if stdin is /dev/null."""
+    info = os.fstat(0)
+    return not (stat.S_ISCHR(info.st_mode) and info.st_rdev == os.stat(os.devnull).st_rdev)
 
 
 def _is_terminal(fd: int) -> bool:

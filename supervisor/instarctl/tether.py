@@ -181,6 +181,8 @@ class Tether:
         offset = 0
         try:
             while data := self.terminal.read(self._nudge):
+                if 0 in self.terminal.fds:  # Someone may have typed through `attach` meanwhile.
+                    offset = max(offset, channel.call("Input", id=self._id, offset=offset)["offset"])
                 if not self._send(channel, offset, data):
                     return
                 offset += len(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 
 from instar._units import UNLIMITED, parse_duration, parse_signal, parse_size
 from instar.text import printable, to_wire
@@ -39,6 +40,38 @@ def _past_moment(text: str) -> float:
         return max(datetime.datetime.fromisoformat(text).timestamp(), 0)
     except (ValueError, OverflowError, OSError):
         raise ValueError(f"{text!r} is not a time: write 10m, 2030-01-31 or 2030-01-31T09:00") from None
+
+
+def _begin(text: str) -> dict[str, float]:
+    """A duration is sent as it is, so that a retry with the same key is the same request."""
+    import datetime
+
+    try:
+        if text == "now":
+            return {"beginSeconds": 0}
+        if re.fullmatch(r"[0-9]{1,2}:[0-9]{2}(:[0-9]{2})?", text):
+            now = datetime.datetime.now()
+            today = datetime.datetime.combine(now, datetime.time.fromisoformat(text.zfill(len(text) // 3 * 3 + 2)))
+            return {"beginAt": (today if today > now else today + datetime.timedelta(1)).timestamp()}
+        if text.count("-") < 2:
+            return {"beginSeconds": _finite(text.removeprefix("now").removeprefix("+"))}
+        return {"beginAt": max(datetime.datetime.fromisoformat(text).timestamp(), 0)}
+    except (ValueError, OverflowError, OSError):
+        raise ValueError(f"{text!r} is not a time: write 2h from now, 18:00, or 2030-01-31T09:00") from None
+
+
+def _axis(text: str) -> tuple[str, list[str]]:
+    name, listed = _pair(text)
+    axis = [value.replace("\\,", ",") for value in re.split(r"(?<!\\),", listed)]
+    if not all(axis):
+        raise ValueError(f"{text!r} has an empty value; write NAME=A,B, and \\, for a comma in a value")
+    return name, axis
+
+
+def _array_limit(text: str) -> int:
+    if not re.fullmatch(r"%?[1-9][0-9]{0,6}", text):
+        raise ValueError(f"expected how many tasks run at once, as in %4, not {text!r}")
+    return int(text.removeprefix("%"))
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -81,6 +114,9 @@ def number(kind: type[int] | type[float], least: float, most: float = 2**62) -> 
 duration = _checked(parse_duration)
 finite_duration = _checked(_finite)
 past_moment = _checked(_past_moment)
+begin = _checked(_begin)
+axis = _checked(_axis)
+array_limit = _checked(_array_limit)
 size = _checked(parse_size)
 pair = _checked(_pair)
 rlimit = _checked(_rlimit)

@@ -113,6 +113,7 @@ def test_an_exit_is_not_lost_with_a_commit_that_fails_for_another_reason(simulat
 
 def test_a_worker_that_cannot_commit_even_alone_tries_again_after_a_pause(simulated):
     node, turns = simulated
+    node.settle()
     job, node.failures = node.submit(), 2
     for seconds, state in ((0, "queued"), (0.5, "queued"), (0.5, "starting")):
         node.machine.mono += seconds

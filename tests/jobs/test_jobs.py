@@ -102,7 +102,14 @@ def test_the_command_line_passes_its_context_and_rpc_does_not(shared):
     assert said == [str(shared.dir), "0027", "a-b-c"] and id.isdigit()
     assert " -b-c " in shared.cli("run", "--clear-env", *arguments, env=env).stdout
     clean = shared.output(shared.client.submit(["env"]), follow=True).decode()
-    assert {line.split("=")[0] for line in clean.splitlines()} == {"HOME", "INSTAR_JOB_ID", "LOGNAME", "PATH", "USER"}
+    assert {line.split("=")[0] for line in clean.splitlines()} == {
+        "HOME",
+        "INSTAR_JOB_ID",
+        "INSTAR_RUN",
+        "LOGNAME",
+        "PATH",
+        "USER",
+    }
 
 
 def test_a_job_inherits_nothing_by_accident(idle):

@@ -6,7 +6,6 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from instar.errors import CallError
 from instar.messages import Job, Limits, Usage
 from instard.config import model
 from instard.model import arrays, lifecycle
@@ -22,6 +21,7 @@ BEGAN = 100.0
 CANCEL = on.AskStop("cancelled", "cancelled by ann", 5)
 SUSPEND, FORCE = on.Suspend("ann", False), on.Resume("key", True, force=True)
 START, TICK = on.Start("tree", "/job-1"), on.Tick()
+HOLD, AGAIN = on.Hold("ann", False), on.Requeue("again", 1)
 
 
 def report(id="1", status=...):
@@ -118,6 +118,27 @@ case(at(P.WAITING, waits={"0": "succeeded"}), TICK, P.QUEUED)
 case(at(P.WAITING, waits={"0": "oom"}), TICK, P.FINISHED, [do.Say], job__reason="cancelled, as job 0 ended as oom")
 for phase in (P.WAITING, P.QUEUED):
     case(at(phase), CANCEL, P.FINISHED, [do.Say], job__state="cancelled", job__reason="cancelled by ann")
+for phase, leads_to in ((P.WAITING, None), (P.QUEUED, P.WAITING), (P.ARRAY, None)):
+    case(at(phase), HOLD, leads_to, [do.Announce], job__held_by="ann", held_by_admin=False, bars_downgrade=True)
+    case(at(phase, HOLD), on.Unhold(), P.QUEUED if leads_to else None, [do.Announce], job__held_by=None)
+case(Life(HOLD), on.Hold("root", True), asks=[do.Announce], job__held_by="root", held_by_admin=True)
+case(Life(on.Hold("root", True)), HOLD, job__held_by="root", held_by_admin=True)
+case(Life(is_waiting=True, after_fail=["0"], waits={"0": "timeout"}), TICK, P.QUEUED)
+IN_VAIN = Life(is_waiting=True, after_fail=["0", "2"], waits={"0": "succeeded", "2": None})
+case(IN_VAIN, TICK, P.FINISHED, [do.Say], job__reason="cancelled, as job 0 succeeded")
+for begin_at, leads_to, wake in ((30, None, BEGAN + 30), (0, P.QUEUED, None)):
+    early = Life(begin_at=begin_at)
+    early.record.awaits_begin = True
+    case(early, TICK, leads_to, wake=wake)
+RETRIED = (START, EXITS, on.Seen(True), on.Removed())
+case(Life(*RETRIED, retries=1, retry_delay_seconds=9).later(8), TICK, wake=BEGAN + 9)
+case(Life(*RETRIED, retries=1, retry_delay_seconds=9).later(9), TICK, P.QUEUED)
+case(Life(*RETRIED, retries=1, retry_delay_seconds=9).later(boot="next"), TICK, P.QUEUED)
+for phase in (P.PROLOG, P.PLACED):
+    case(at(phase), AGAIN, job__state="stopping", runs_again=True)
+case(at(P.STOPPING), AGAIN, runs_again=False)
+for phase in (P.SWEEPING, P.MEASURED):
+    case(at(phase), replace(AGAIN, turn=7.5, hold=HOLD), asks=[do.Announce], stop=None, runs_again=True, turn=7.5)
 for phase in (P.WAITING, P.QUEUED, P.RUNNING, P.ARRAY):
     case(at(phase), AMEND, asks=[do.Announce], job__limits__cpus=2, job__time_seconds=50, job__priority=3)
 case(Life(output="%j-%%j"), START, P.PLACED, job__state="starting", job__output="1-%j", job__cgroup="/job-1")
@@ -230,6 +251,9 @@ case(at(P.EPILOG), TICK, wake=BEGAN + 30)
 done, again = at(P.MEASURED), at(P.RUNNING, on.Requeue("again", 1), EXITS, on.Seen(True))
 for life in (done, again):
     life.only(on.Removed())
+failed = at(P.MEASURED, retries=2)
+failed.only(on.Removed())
+case(failed, TICK, P.WAITING, [do.Forget, do.KeepRun], job__run=2, job__reason="run 1 failed: exited with status 3")
 case(done, TICK, P.FINISHED, [do.Forget, do.Say], job__state="failed", job__exit_code=3)
 case(again, TICK, P.QUEUED, [do.Forget, do.KeepRun], run__number=2, run__exit=None, job__pid=None, stop=None)
 
@@ -271,10 +295,44 @@ def test_an_event_without_a_cell_changes_nothing(phase):
         assert life.record == before
 
 
-@pytest.mark.parametrize("fields", [{"service": "web"}, {"parent": "0"}, {"nodes": "a,b"}])
-def test_only_a_plain_job_can_run_again(fields):
-    with pytest.raises(CallError, match="only a plain job"):
-        at(P.RUNNING, on.Requeue("again", 1), **fields)
+def to_its_end(life, status):
+    return life.later(2).after(replace(RUNS, output_is_stored=True, exit=Exit(status, 0, life.now.mono)))
+
+
+PREEMPT = on.Requeue("preempted", 1, is_preemption=True)
+
+
+@pytest.mark.parametrize(
+    ("before", "status", "after", "state", "retries_used"),
+    [
+        ([], 0, [], "succeeded", 0),
+        ([], 256, [], "queued", 1),
+        ([], 9, [], "queued", 1),
+        ([], None, [], "queued", 1),
+        ([CANCEL], 256, [], "cancelled", 0),
+        ([], 256, [CANCEL], "failed", 0),
+        ([on.AskStop("timeout", "late", 1)], 15, [], "timeout", 0),
+        ([on.AskStop("timeout", "late", 1), AGAIN], 15, [], "queued", 0),
+        ([PREEMPT], 0, [], "queued", 0),
+        ([PREEMPT], 256, [], "queued", 0),
+        ([PREEMPT], 256, [CANCEL], "cancelled", 0),
+        ([CANCEL, PREEMPT], 256, [], "cancelled", 0),
+        ([], 0, [AGAIN], "queued", 0),
+        ([], 0, [AGAIN, CANCEL], "succeeded", 0),
+    ],
+)
+def test_what_follows_a_run(before, status, after, state, retries_used):
+    record = to_its_end(at(P.RUNNING, *before, retries=1), status).after(*after, on.Seen(True), on.Removed()).record
+    assert (record.job.state, record.retries_used, record.bars_downgrade) == (
+        state,
+        retries_used,
+        state == "queued" and not retries_used,
+    )
+
+
+def test_a_job_that_succeeded_before_its_preemption_came_does_not_run_again():
+    life = at(P.RUNNING).later(5).after(PREEMPT, report(status=0), on.Seen(True), on.Removed())
+    assert life.record.job.state == "succeeded"
 
 
 def test_a_job_that_starts_past_its_time_still_has_a_running_event():

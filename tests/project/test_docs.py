@@ -15,6 +15,7 @@ import pytest
 from instarctl.commands import COMMANDS, PRIVATE
 from instarctl.main import _find_command, command_parser
 from instard.config.model import Config
+from instard.config.schedules import Schedule
 from instard.config.services import Probe, Service
 from instard.front.main import _parser as instard_parser
 from tests.support.harness import BIN, PATIENCE, ROOT
@@ -93,7 +94,7 @@ def keys_of(kind, prefix=""):
         inner = [each for each in (field.type, *typing.get_args(field.type)) if hasattr(each, "__struct_fields__")]
         if not inner:
             yield prefix + field.name
-        elif inner != [Service]:
+        elif inner not in ([Service], [Schedule]):
             yield from keys_of(inner[0], f"{prefix}{field.name}.")
 
 
@@ -121,6 +122,10 @@ def test_every_key_of_a_service_has_a_row():
     assert first_cells(section("services.md", "Keys")) == set(Service.__struct_fields__)
     probes = spans(section("services.md", "Readiness and health"))
     assert set(Probe.__struct_fields__) <= {span.strip("{ ").partition(" =")[0] for span in probes}
+
+
+def test_every_key_of_a_schedule_has_a_row():
+    assert first_cells(section("schedules.md", "Keys")) == set(Schedule.__struct_fields__)
 
 
 def test_every_metric_has_a_row(shared):

@@ -89,7 +89,7 @@ class QueueMachine(RuleBasedStateMachine):
         if first := next(self.eligible(), None):
             fits = all(self.used(resource) + amount <= NODE[resource] for resource, amount in needs(first).items())
             assert not fits or self.used("gpus", first.uid) + first.gpus > GPUS_PER_USER
-            assert self.node.queue.explainer()(self.node.record(first.id))
+            assert self.node.outlook().reason(self.node.record(first.id))
 
     def teardown(self):
         with contextlib.closing(self.node):

@@ -70,7 +70,7 @@ def test_the_daemon_works_on_a_store_that_a_later_release_has_grown(idle):
     with contextlib.closing(sqlite3.connect(node.dir / "state/instar.db")) as store, store:
         for (table,) in store.execute("SELECT name FROM sqlite_schema WHERE type = 'table'").fetchall():
             store.execute(f"ALTER TABLE {table} ADD COLUMN later TEXT DEFAULT 'new'")
-        store.execute("CREATE TABLE schedules (name TEXT)")
+        store.execute("CREATE TABLE inventions (name TEXT)")
         store.execute("PRAGMA user_version = 99")
         store.execute("UPDATE jobs SET later = 'kept'")
         store.execute("""UPDATE services SET body = CAST(replace(CAST(body AS TEXT), '"file"', '"syslog"') AS BLOB)""")

@@ -272,6 +272,19 @@ class Node:
         gate.chmod(0o666)
         return self.running(f"{before} read _ <{gate}; {then}", **options), lambda: gate.write_text("\n")
 
+    def in_run(self, id, number):
+        """The job, once that run has its process."""
+        return until(lambda: (job := self.client.get_job(id)).run == number and job.state == "running" and job)
+
+    def shake(self):
+        """What every feature must survive."""
+        self.client.reconfigure()
+        self.roll_back()
+        self.kill_daemon()
+
+    def submit(self, *arguments, **options):
+        return self.cli("submit", *arguments, **options).stdout.strip()
+
     def output(self, id, **options):
         return b"".join(chunk.data for chunk in self.client.logs(id, **options))
 

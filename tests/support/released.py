@@ -96,6 +96,7 @@ def metrics(node):
     if "proxy" in Service.__struct_fields__:  # This also runs against the first release.
         site.release("v1")
         web += site.config("site")
+        web += '[schedules.tick]\ncron = "* * * * * *"\ncommand = ["true"]\n'
     node.configure(web + hook(node, "prolog", "true") + node.plugin("broken", BROKEN))
     node.client.reconfigure()
     node.client.restart_services("web")
@@ -106,6 +107,7 @@ def metrics(node):
     node.finished("true", name="boom")
     until(lambda: node.metric("instar_plugin_errors_total"))
     until(lambda: "site" not in web or "instar_service_requests_total{" in node.client.metrics())
+    until(lambda: "tick" not in web or node.metric("instar_schedule_slots_total"))
     text = node.client.metrics()
     found = samples(text)
     for name, kind in re.findall(r"(?m)^# TYPE (\w+) (\w+)", text):

@@ -20,6 +20,7 @@ from instard.plugin import Gpu
 from instard.runner import clock
 from instard.runner.messages import KeeperState
 from instard.scheduler.loop import Scheduler
+from instard.scheduler.outlook import Outlook
 from instard.scheduler.queue import Queue
 from instard.scheduler.reservations import Reservations
 from instard.store import Store
@@ -171,7 +172,7 @@ class Simulation:
         store.rows("PRAGMA synchronous = OFF")
         assert store.try_acquire() is None
         pool = GpuPool({f"c 1:{n}": Gpu(f"gpu{n}", 1, n, n) for n in range(self._gpus)}, enforce=False)
-        self.jobs = Jobs(store, machine, self.settings, self._hooks)
+        self.jobs = Jobs(store, machine, model.Config(queue=self._queue), self._hooks)
         self.queue = Queue(store, self._queue, Reservations(store, pool), lambda: 1000, of_host)
         self.scheduler = Scheduler(store, self.jobs, self.queue, machine, self.settings)
         self.job_loop = JobLoop(store, self.jobs, machine, self.settings.grace)
@@ -218,6 +219,9 @@ class Simulation:
                 return
             self.turn()
         raise AssertionError("the loop spins")
+
+    def outlook(self):
+        return Outlook(self.store, self.queue)
 
     def record(self, id):
         return self.store.jobs.get(id)

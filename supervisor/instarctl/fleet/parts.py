@@ -64,6 +64,8 @@ def submit(fleet: Fleet, options: argparse.Namespace) -> int:
         raise UsageError(
             "a job on several nodes starts at once or not at all, so it takes no --array, --in or --after-*"
         )
+    if options.sweep or options.each:
+        raise UsageError("a job on several nodes is no array, so it takes no --sweep or --each")
     request = submission(options)
     name = request["name"] = _name(options, request["command"][0])
     hold = min((fleet.timeout or _MAX_HOLD_SECONDS) + _HOLD_SLACK_SECONDS, _MAX_HOLD_SECONDS)

@@ -6,6 +6,7 @@ import time
 
 from instar.messages import Job, Limits, SubmitRequest, Usage
 from instar.text import from_wire, printable
+from instard.api import scripts
 from instard.backend import Support
 from instard.config.model import JobLimits, Jobs
 from instard.errors import refusal
@@ -22,6 +23,9 @@ _NOT_INHERITED = {
     "INSTAR_STEP_ID",
     "INSTAR_ARRAY_ID",
     "INSTAR_ARRAY_INDEX",
+    "INSTAR_RUN",
+    "INSTAR_ITEM",
+    "INSTAR_SCHEDULE",
     "INSTAR_GPUS",
     "INSTAR_GPU_UUIDS",
     "INSTAR_SERVICE",
@@ -50,6 +54,16 @@ _NOT_FOR_STEPS = {
     "after_any": "--after-any",
     "after_ok": "--after-ok",
 }
+_NEED_THE_QUEUE = {  # A step and a part start at once, and run once.
+    "after_fail": "--after-fail",
+    "retries": "--retries",
+    "preemptible": "--preemptible",
+    "hold": "--hold",
+    "begin_at": "--begin",
+    "begin_seconds": "--begin",
+    "sweep": "--sweep",
+    "each": "--each",
+}
 _SHELL_MANAGED = ("PWD", "_")  # A shell sets these anew for each directory and each command.
 _SHAREABLE = re.compile(r"/dev/(null|zero|full|stdout|stderr|console|tty\w*|pts/\d+|fd/\d+)|/proc/self/fd/\d+")
 _HARMLESS = re.compile(r"PATH|TERM|TZ|LANG|LANGUAGE|LC_[A-Z]+")
@@ -67,23 +81,57 @@ def admit(request: SubmitRequest, caller: Caller, config: Jobs, support: Support
     if request.part and not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]*", request.name or ""):
         raise refusal("InvalidRequest", "a part needs a name: a letter, then letters, digits, '.', '-' or '_'")
     is_attached = request.stdin or request.terminal
-    if request.array is not None and (is_attached or request.now):
+    is_array = request.array is not None or request.sweep or request.each is not None
+    if is_array and (is_attached or request.now):
         raise refusal("InvalidRequest", "an array cannot be attached or start --now; submit it, then wait for it")
-    if request.array is not None and any(_tasks_would_clash(path) for path in (job.output, job.error) if path):
+    if is_array and any(_tasks_would_clash(path) for path in (job.output, job.error) if path):
         raise refusal("InvalidRequest", "the tasks would overwrite each other's output; put %a in its name")
-    if request.now and (request.after_any or request.after_ok):
+    if request.now and (request.after_any or request.after_ok or request.after_fail):
         raise refusal("InvalidRequest", "a job cannot both start --now and wait for another")
     job.priority, job.gpus = request.priority or 0, request.gpus or 0
-    job.after_any, job.after_ok = request.after_any, request.after_ok
+    _add_waits(job, request, caller)
+    _add_later_runs(job, request)
     _check_warning(job)
     return job, spec
+
+
+def _add_waits(job: Job, request: SubmitRequest, caller: Caller) -> None:
+    if request.part:
+        _refuse_queue_options(request, "a part starts at once and runs once")
+    if both := set(request.after_ok) & set(request.after_fail):
+        raise refusal("InvalidRequest", f"this job can never start: job {min(both)} cannot both succeed and fail")
+    if request.begin_at is not None and request.begin_seconds is not None:
+        raise refusal("InvalidRequest", "give either beginAt or beginSeconds")
+    job.after_any, job.after_ok, job.after_fail = request.after_any, request.after_ok, request.after_fail
+    job.begin_at = request.begin_at if request.begin_seconds is None else job.submitted_at + request.begin_seconds
+    job.held_by = caller.name if request.hold else None
+    if request.now and (request.hold or job.begin_at is not None):
+        raise refusal("InvalidRequest", "a job cannot both start --now and wait, as with --hold or --begin")
+
+
+def _add_later_runs(job: Job, request: SubmitRequest) -> None:
+    if (request.retries or request.preemptible) and (request.stdin or request.terminal):
+        problem = "input cannot be given twice, so a job with --retries or --preemptible takes none"
+        raise refusal("InvalidRequest", f"{problem}; use `run -n`, and no --pty")
+    if request.retry_delay_seconds and not request.retries:
+        raise refusal("InvalidRequest", "--retry-delay needs --retries")
+    job.retries, job.retry_delay_seconds = request.retries, request.retry_delay_seconds
+    job.preemptible = request.preemptible
+
+
+def _refuse_queue_options(request: SubmitRequest, why: str) -> None:
+    for field, option in _NEED_THE_QUEUE.items():
+        if getattr(request, field):
+            raise refusal("InvalidRequest", f"{why}, so it takes no {option}")
 
 
 def admit_step(request: SubmitRequest, caller: Caller, parent: Job) -> tuple[Job, Spec]:
     for field, option in _NOT_FOR_STEPS.items():
         if getattr(request, field) not in (None, []):
             raise refusal("InvalidRequest", f"a step has its job's user, limits and turn, so it takes no {option}")
+    _refuse_queue_options(request, "a step starts at once and runs once")
     job, spec = _admit(request, caller, parent.uid)
+    job.run, job.variables = parent.run, parent.variables
     job.parent, job.time_seconds = parent.id, limits.amend(Limits(), None, request, JobLimits())[1]
     _check_warning(job)
     return job, spec
@@ -115,10 +163,19 @@ def _admit(request: SubmitRequest, caller: Caller, uid: int) -> tuple[Job, Spec]
         warn_signal=request.warn_signal,
         warn_seconds=request.warn_seconds,
         rlimits=request.rlimits,
+        warn_to=request.warn_to,
+        append=request.append,
+        script=request.script is not None,
+        terminal=request.terminal is not None,
     )
     terminal = (request.terminal.rows, request.terminal.columns) if request.terminal else None
     spec = Spec(inherited | request.env, request.umask, request.nice, request.stdin, terminal, request.attached)
     spec.shell_managed = [name for name in _SHELL_MANAGED if name in inherited and name not in request.env]
+    spec.chosen_env = list(request.env)
+    if "%" in f"{job.output}{job.error}":
+        spec.patterns = job.output, job.error
+    if request.script is not None:
+        spec.script = scripts.cleaned(request.command[0], request.script)
     return job, spec
 
 
@@ -131,6 +188,8 @@ def _tasks_would_clash(pattern: str) -> bool:
 def _check_warning(job: Job) -> None:
     if (job.warn_signal is None) != (job.warn_seconds is None):
         raise refusal("InvalidRequest", "warnSignal and warnSeconds go together")
+    if job.warn_to != "main" and job.warn_signal is None:
+        raise refusal("InvalidRequest", "--warn-to needs --warn")
     if job.warn_seconds is not None and not 0 < job.warn_seconds < (job.time_seconds or 0):
         raise refusal(
             "InvalidRequest",
@@ -141,15 +200,18 @@ def _check_warning(job: Job) -> None:
 def _check_text(request: SubmitRequest) -> None:
     env = request.base_env | request.env
     paths = [path for path in (request.cwd, request.output, request.error) if path is not None]
+    swept = [value for values in (request.each or [], *request.sweep.values()) for value in values]
     # There can be 500,000 of them, so they are joined, by a character that is no part of an escape.
-    if b"\0" in from_wire(" ".join([*request.command, *paths, *env, *env.values()])):
-        raise refusal("InvalidRequest", "arguments, paths and the environment cannot hold a NUL character")
+    if b"\0" in from_wire(" ".join([*request.command, *paths, *env, *env.values(), *swept])):
+        raise refusal("InvalidRequest", "arguments, paths, values and the environment cannot hold a NUL character")
     if len(from_wire(" ".join(request.command))) + 1 > MAX_COMMAND_BYTES:
         raise refusal("LimitExceeded", "a command is at most 256 KiB; put it in a script")
     if not request.command[0]:
         raise refusal("InvalidRequest", "the command is empty")
     if not all(0 < len(from_wire(path)) <= MAX_PATH_BYTES for path in paths):
         raise refusal("InvalidRequest", f"a path has 1 to {MAX_PATH_BYTES} bytes")
+    if request.append and not (request.output or request.error):
+        raise refusal("InvalidRequest", "--append needs --output or --error")
     if request.cwd is not None and not request.cwd.startswith("/"):
         raise refusal("InvalidRequest", f"cwd must be an absolute path, not {printable(request.cwd)}")
     for name in env:

@@ -1,6 +1,7 @@
 """The methods Cancel, Signal and Update."""
 
 import contextlib
+import math
 import signal
 import time
 
@@ -16,9 +17,11 @@ from instard.jobs.changes import Jobs
 from instard.model.amounts import needs
 from instard.model.events import Amend, AskStop
 from instard.model.job import Record
+from instard.rpc.access import Caller
 from instard.rpc.calls import Call, More, Wait
 from instard.runner import limits
 from instard.runner.groups import Groups
+from instard.scheduler.outlook import Outlook
 from instard.scheduler.queue import Queue
 from instard.store import Store, StoreUnwritable, topics
 
@@ -45,21 +48,8 @@ class Control:
         return tasks.go_on(self._store, call, stop) or m.JobReply(find(self._store, id).job)
 
     def _stop(self, call: Call, request: m.CancelRequest, record: Record) -> AskStop:
-        grace = self._config.grace if request.grace_seconds is None else request.grace_seconds
-        if not call.caller.is_admin:
-            grace = self._grace_for_user(record, grace)
+        grace = grace_for(call.caller, record, request.grace_seconds, self._config)
         return AskStop("cancelled", f"cancelled by {call.caller.name}", grace, hangs_up=request.hang_up)
-
-    def _grace_for_user(self, record: Record, grace: float) -> float:
-        """A long grace must not get around a suspension or a time limit."""
-        config = self._config
-        if grace > max(config.max_grace, config.grace):
-            raise refusal("LimitExceeded", f"the grace is at most jobs.max_grace, {format_duration(config.max_grace)}")
-        if record.suspension:  # It is thawed for its grace, with no hook asked.
-            grace = min(grace, config.grace)
-        if record.deadline:
-            grace = min(grace, max(record.deadline - time.monotonic(), 0) + config.grace)
-        return grace
 
     def signal(self, call: Call, request: m.SignalRequest) -> m.JobReply | More | Wait:
         store, id = self._store, request.id
@@ -67,7 +57,7 @@ class Control:
         if not tasks.has_begun(call):
             if store.keys.find(call.caller.uid, "Signal", request.key, request):
                 return m.JobReply(record.job)
-            if self._queue.is_about_to_run(record):
+            if Outlook(store, self._queue).is_about_to_run(record):
                 return Wait(topics.state_of(id))
             self._begin_signal(call, request, record)
 
@@ -82,7 +72,7 @@ class Control:
 
     def _begin_signal(self, call: Call, request: m.SignalRequest, record: Record) -> None:
         store, id = self._store, request.id
-        targets = list(filter(_has_process, store.jobs.members(id) if record.job.array else [record]))
+        targets = list(filter(_has_process, filter(None, map(store.jobs.get, store.jobs.target_ids(record)))))
         if not targets:
             raise refusal("WrongState", f"job {id} has no process: it is {record.job.state}", id=id)
         if request.signal == signal.SIGCONT and any(each.suspension for each in targets):
@@ -114,9 +104,15 @@ class Control:
             raise refusal("InvalidRequest", f"a step has the limits of its job; update {job.parent}")
         if seconds is not None and seconds <= (job.warn_seconds or 0):
             raise refusal("InvalidRequest", f"job {job.id} is to be warned earlier than that before its limit")
+        if request.array_limit and not job.array:
+            raise refusal("InvalidRequest", f"job {job.id} is no array, so it has no number of tasks at once")
+        extra_seconds = (seconds or math.inf) - job.time_seconds if job.time_seconds else 0
+        if extra_seconds > 0 and (first := self._queue.whom_it_would_delay([record], extra_seconds)):
+            why = f"it started ahead of job {first} as its time limit allowed, and more time would delay that"
+            raise refusal("CannotStart", f"job {job.id} cannot have more time: {why}")
         if wanted != job.limits:
             self._resize(record, wanted)
-        self._jobs.apply(record, Amend(wanted, seconds, priority))
+        self._jobs.apply(record, Amend(wanted, seconds, priority, request.array_limit))
         return m.JobReply(record.job)
 
     def _resize(self, record: Record, wanted: m.Limits) -> None:
@@ -132,6 +128,20 @@ class Control:
         self._queue.require_room(job.uid, extra)
         self._queue.require_no_claim(extra)
         self._groups.limit(record, wanted)
+
+
+def grace_for(caller: Caller, record: Record, asked: float | None, config: model.Jobs) -> float:
+    """A user's long grace must not get around a suspension, a time limit or a preemption."""
+    grace = config.grace if asked is None else asked
+    if caller.is_admin:
+        return grace
+    if grace > max(config.max_grace, config.grace):
+        raise refusal("LimitExceeded", f"the grace is at most jobs.max_grace, {format_duration(config.max_grace)}")
+    if record.suspension or record.job.preemptible:  # A suspended job is thawed for its grace, with no hook asked.
+        grace = min(grace, config.grace)
+    if record.deadline:
+        grace = min(grace, max(record.deadline - time.monotonic(), 0) + config.grace)
+    return grace
 
 
 def _has_process(record: Record) -> bool:

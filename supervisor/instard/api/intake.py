@@ -19,6 +19,9 @@ class Intake:
         if self._why_closed:
             raise refusal("Unavailable", self._why_closed)
 
+    def takes(self, needs_this_release: bool) -> bool:
+        return not self._why_closed and not (needs_this_release and self.defers_new_features)
+
     def defer_new_features(self, defers: bool) -> None:
         """For as long as a handoff or its rollback could give a job to a release that would run it wrongly."""
         self.defers_new_features = defers

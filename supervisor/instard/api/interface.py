@@ -16,10 +16,11 @@ _ABOUT_SERVICES = {
     "ScaleService",
     "RollbackServices",
     "AbortDeploy",
+    "StartSchedule",
 }
-_ABOUT_A_JOB = {"Cancel", "Update", "Suspend", "Resume", "VoteResume"}
+_ABOUT_A_JOB = {"Cancel", "Update", "Suspend", "Resume", "VoteResume", "Hold", "Unhold", "Requeue"}
 _FOR_ADMINS = {"Reconfigure", "History", "ListReleases", "Shutdown", "Drain", "Undrain", *_ABOUT_SERVICES}
-_WRITE = {"Submit", "Release", "Prune", "Drain", "Undrain", *_ABOUT_A_JOB, *_ABOUT_SERVICES}
+_WRITE = {"Submit", "Rerun", "Release", "Prune", "Drain", "Undrain", *_ABOUT_A_JOB, *_ABOUT_SERVICES}
 # Those that wait are not among them, as what was sent after such a call must not overtake it.
 _ONLY_READ = {
     "Status",
@@ -31,9 +32,11 @@ _ONLY_READ = {
     "ListJobs",
     "ListProcesses",
     "ListReleases",
+    "ListRuns",
+    "ListSchedules",
     "ListServices",
 }
-_TAKE_A_NAME = {"GetJob", "Wait", "ListProcesses", "Signal", "Logs", *_ABOUT_A_JOB}
+_TAKE_A_NAME = {"GetJob", "ListRuns", "Wait", "ListProcesses", "Signal", "Logs", *_ABOUT_A_JOB}
 
 
 def interface(handlers: Mapping[str, Handler], names: Names) -> Interface:

@@ -1,4 +1,4 @@
-"""What a name means to a method about jobs: a service, one of its instances, or a job on several nodes."""
+"""What a name means to a method about jobs: a service, one of its instances, a schedule, or a job on several nodes."""
 
 import functools
 from collections.abc import Callable
@@ -21,6 +21,10 @@ from instard.store import Store
 _INSTEAD = {
     "Cancel": "use `instar stop` or `instar restart`",
     "Update": "change its limits in the config, and reconfigure",
+    "Hold": "use `instar stop`",
+    "Unhold": "use `instar start`",
+    "Requeue": "use `instar restart`",
+    "ListRuns": "use `instar releases`",
     "Wait": "`instar start` returns once it is ready",
     "GetJob": "name an instance, such as {name}:0, or use `instar services`",
 }
@@ -30,6 +34,7 @@ class Names:
     def __init__(self, store: Store, streams: StreamMethods) -> None:
         self._services = store.services
         self._jobs = store.jobs
+        self._schedules = store.schedules
         self._streams = streams
 
     def wrap(self, method: str, handler: Handler) -> Handler:
@@ -38,13 +43,13 @@ class Names:
 
     def _by_name(self, method: str, handler: Handler, call: Call, request: Any) -> object:
         if method == "Logs" and not is_plain(request):
-            find = functools.partial(self._source, call, request.stream, functools.cache(self._services.get))
+            find = functools.partial(self._source, call, request, functools.cache(self._services.get))
             return read_merged(self._streams, find, call, request)
         if not request.id[0].isalpha():
             return handler(call, request)
         (name, _, index), progress = request.id.partition(":"), call.progress
         if not progress and not self._services.has(name):
-            part = self._jobs.part_named(request.id, call.caller.uid)
+            part = self._job_named(request.id, call.caller.uid)
             if part:
                 progress.update(part=part, inner={})
         if "part" in progress:
@@ -77,6 +82,13 @@ class Names:
             if not progress["ids"]:
                 return _summed(reply, progress["processes"])
 
+    def _job_named(self, name: str, uid: int) -> str | None:
+        """A schedule stands for its last job."""
+        table = self._schedules.get(name)
+        if table and not table.jobs:
+            raise refusal("WrongState", f"schedule {name} has not run yet; see `instar schedules`", id=name)
+        return table.jobs[-1] if table else self._jobs.part_named(name, uid)
+
     def _find_for_job(self, id: str) -> Service:
         if (service := self._services.get(id.partition(":")[0])) is None:
             raise refusal("NoSuchJob", f"there is no job or service {id}; see `instar ps` and `instar services`", id=id)
@@ -87,20 +99,25 @@ class Names:
         return self._streams.read_from(self._service_source(call, service, name, index), call, request)
 
     def _source(
-        self, call: Call, stream: str, get: Callable[[str], Service | None], id: str, progress: dict[str, Any]
+        self,
+        call: Call,
+        request: m.LogsRequest,
+        get: Callable[[str], Service | None],
+        id: str,
+        progress: dict[str, Any],
     ) -> Source:
         """`progress` is that of this id alone."""
         name, _, index = id.partition(":")
         if not id[0].isalpha():
-            return self._streams.source_of(call.caller, id, stream)
+            return self._streams.source_of(call.caller, id, request)
         if not progress and get(name) is None:
-            part = self._jobs.part_named(id, call.caller.uid)
+            part = self._job_named(id, call.caller.uid)
             if part:
                 progress["part"] = part
             else:
                 self._find_for_job(name)
         if "part" in progress:
-            return self._streams.source_of(call.caller, progress["part"], stream)
+            return self._streams.source_of(call.caller, progress["part"], request)
         return self._service_source(call, get(name), name, index)
 
     def _service_source(self, call: Call, service: Service | None, name: str, index: str) -> Source:

@@ -17,8 +17,8 @@ def hold(store: Store, record: Record, part: m.Part) -> None:
     earlier = store.jobs.get(store.jobs.part_named(job.name, job.uid) or "")
     if earlier and earlier.job.uid == job.uid and not earlier.is_finished:
         raise refusal("CannotStart", f"job {earlier.job.id} is called {job.name} already; choose another --name")
-    if store.services.has(job.name):
-        raise refusal("CannotStart", f"{job.name} is the name of a service; choose another --name")
+    if store.services.has(job.name) or store.schedules.get(job.name):
+        raise refusal("CannotStart", f"{job.name} is the name of a service or a schedule; choose another --name")
     store.jobs.name_part(job.name, job.uid, job.id)
     job.nodes, record.run.hold_until = part.nodes, time.monotonic() + part.hold_seconds
 

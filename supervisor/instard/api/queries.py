@@ -1,39 +1,46 @@
 """The methods that read jobs."""
 
 import contextlib
-from collections.abc import Callable
 
 from instar import messages as m
 from instar.text import to_wire
 from instard import linux
+from instard.api import selection
 from instard.api.lookup import find, find_own
 from instard.errors import refusal
+from instard.jobs.changes import Jobs
 from instard.model import arrays
 from instard.model.job import Record
 from instard.model.states import STARTED_STATES
+from instard.rpc.access import Caller
 from instard.rpc.calls import Call, Steps, Wait
 from instard.runner import clock
 from instard.runner.groups import Groups
+from instard.scheduler.outlook import Outlook
 from instard.scheduler.queue import Queue
 from instard.store import Store, topics
 
 _SCANNED_PER_PAGE = 2000
+_NAMED_PER_PAGE = 250
 _SCANNED_BYTES_PER_PAGE = 4 << 20
 _PAGE_BYTES = 1 << 20
 
 
 class Queries:
-    def __init__(self, store: Store, groups: Groups, queue: Queue) -> None:
+    def __init__(self, store: Store, jobs: Jobs, groups: Groups, queue: Queue) -> None:
+        self._jobs = jobs
         self._store = store
         self._groups = groups
         self._queue = queue
 
     def _show(self, records: list[Record]) -> Steps[list[m.Job]]:
         """With what is true just now, and not stored."""
-        explain = self._queue.explainer()
-        members = [self._describe(record, explain) for record in records]
+        outlook = Outlook(self._store, self._queue)
+        members = [self._describe(record, outlook) for record in records]
         for record, tasks in zip(records, members, strict=True):
             self._measure(record)
+            if _waits(record):
+                record.job.position = outlook.position(record)
             yield
             for id in tasks:
                 if task := self._store.jobs.get(id):
@@ -42,15 +49,21 @@ class Queries:
                 yield
         return [record.job for record in records]
 
-    def _describe(self, record: Record, explain: Callable[[Record], str | None]) -> list[str]:
+    def _describe(self, record: Record, outlook: Outlook) -> list[str]:
         """Returns the tasks whose usage its own lacks."""
         job = record.job
-        if job.state == "queued" or (job.array and job.state == "running" and "running" not in job.array.counts):
-            array = self._store.jobs.get(job.parent) if job.parent else None
-            job.reason = explain(array or record)
+        has_no_values = record.kind == "task" and job.pid is None and not job.variables
+        array = self._store.jobs.get(job.parent) if job.parent and (has_no_values or job.state == "queued") else None
+        if array and has_no_values:
+            self._jobs.fill_in(record, array)
+        is_idle_array = job.array and job.state == "running" and ("running" not in job.array.counts or job.held_by)
+        if job.state == "queued" or is_idle_array:
+            job.reason = outlook.reason(record if record.is_deferred else array or record)
+        if _waits(record):
+            job.expected_start_at = outlook.expected_start(record)
         if job.elapsed_seconds is None:
             job.elapsed_seconds = record.elapsed(clock.now())
-        return self._store.jobs.member_ids(job.id) if job.array and not record.is_finished else []
+        return self._store.jobs.started_member_ids(job.id) if job.array and not record.is_finished else []
 
     def _measure(self, record: Record) -> None:
         if record.job.state in STARTED_STATES and not record.run.measured and not record.job.array:
@@ -60,6 +73,11 @@ class Queries:
     def get_job(self, call: Call, request: m.JobRequest) -> Steps[m.JobReply]:
         (job,) = yield from self._show([find(self._store, request.id)])
         return m.JobReply(job)
+
+    def list_runs(self, call: Call, request: m.JobRequest) -> Steps[m.Runs]:
+        record = find(self._store, request.id)
+        earlier = [each.job for each in self._store.jobs.earlier_runs(record.job.id)]
+        return m.Runs([*earlier, *(yield from self._show([record]))])
 
     def wait(self, call: Call, request: m.JobRequest) -> m.JobReply | Wait:
         record = find(self._store, request.id)
@@ -72,18 +90,20 @@ class Queries:
                 raise refusal("InvalidRequest", f"{state[:50]!r} is not a state; choose from {', '.join(every_state)}")
         if request.after is not None and not (request.after.isdecimal() and len(request.after) < 19):
             raise refusal("InvalidRequest", "after must be the next of an earlier page")
-        states = set(request.states or (every_state if request.all else m.ACTIVE_STATES))
+        states = set(request.states or (every_state if request.all or request.ids else m.ACTIVE_STATES))
         page, records = m.JobPage([], self._store.events.latest()), list[Record]()
         room, unscanned = _PAGE_BYTES, _SCANNED_BYTES_PER_PAGE
         unfinished = sorted(states) if states <= set(m.ACTIVE_STATES) else []
-        with self._store.jobs.scan(int(request.after or 0), unfinished, tasks=request.tasks) as found:
+        after, most = int(request.after or 0), _NAMED_PER_PAGE if request.ids else _SCANNED_PER_PAGE
+        named = contextlib.nullcontext(selection.named(self._store, request.ids, after))
+        with named if request.ids else self._store.jobs.scan(after, unfinished, tasks=request.tasks) as found:
             last = None
             for scanned, (seq, record, size) in enumerate(found):
-                if len(records) == request.limit or min(room, unscanned) <= 0 or scanned == _SCANNED_PER_PAGE:
+                if len(records) == request.limit or min(room, unscanned) <= 0 or scanned == most:
                     page.next = str(last)
                     break
                 last, unscanned = seq, unscanned - size
-                if record and _is_wanted(record.job, states, request):
+                if record and _is_wanted(record.job, states, request, call.caller):
                     records.append(record)
                     room -= size
         page.jobs = yield from self._show(records)
@@ -101,9 +121,17 @@ class Queries:
         return m.Processes(processes)
 
 
-def _is_wanted(job: m.Job, states: set[str], request: m.ListJobsRequest) -> bool:
+def _waits(record: Record) -> bool:
+    job = record.job
+    return "queued" in job.array.counts and not record.stop if job.array else job.state == "queued"
+
+
+def _is_wanted(job: m.Job, states: set[str], request: m.ListJobsRequest, caller: Caller) -> bool:
+    if request.controllable and (job.service or not (caller.is_admin or job.uid == caller.uid)):
+        return False
     is_theirs = request.user in (None, job.user, str(job.uid))
-    return _is_in(job, states) and is_theirs and request.labels.items() <= job.labels.items()
+    is_so_called = request.name in (None, job.name) and request.labels.items() <= job.labels.items()
+    return _is_in(job, states) and is_theirs and is_so_called
 
 
 def _is_in(job: m.Job, states: set[str]) -> bool:

@@ -53,6 +53,8 @@ class ServiceMethods:
         hint = "`instar services` lists them"
         if name[0].isdigit():
             hint = f"to end a job, use `instar cancel {name}`"
+        elif self._store.schedules.get(name):
+            hint = f"that is a schedule, which takes `instar start`, and `instar cancel {name}` for its job"
         elif ":" in name:
             hint = f"name the whole service, {name.partition(':')[0]}"
         raise refusal("NoSuchService", f"there is no service {name}; {hint}", name=name)

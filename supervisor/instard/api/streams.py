@@ -10,6 +10,7 @@ from instard.errors import refusal
 from instard.logs.log import Log
 from instard.logs.reading import Reading, Source
 from instard.model import ids
+from instard.model.job import Record
 from instard.rpc.access import Caller
 from instard.rpc.calls import Call, More, Wait
 from instard.runner.keeper import Keeper
@@ -59,16 +60,16 @@ class StreamMethods:
         return None
 
     def read(self, call: Call, request: LogsRequest) -> LogChunk | More | Wait:
-        source = self.source_of(call.caller, request.id, request.stream)
+        source = self.source_of(call.caller, request.id, request)
         if source.is_placed:
             return self.read_from(source, call, request)
         if request.follow and not source.is_finished:
             return Wait(self.growth_of(source, 0))
         return LogChunk("stdout", b"", "0")
 
-    def source_of(self, caller: Caller, id: str, stream: str) -> Source:
+    def source_of(self, caller: Caller, id: str, request: LogsRequest) -> Source:
         record = find_own(self._store, caller, id, "read the output of")
-        job = record.job
+        job, stream = record.job, request.stream
         if job.array:
             first = f"{job.id}_{re.split('[-,]', job.array.indices)[0]}"
             raise refusal("WrongState", f"{job.id} is an array; name one of its tasks, such as {first}", id=job.id)
@@ -76,6 +77,8 @@ class StreamMethods:
         if path and path not in ("/dev/stdout", "/dev/stderr"):
             raise refusal("WrongState", f"job {job.id} writes its {stream} to {path}", id=job.id)
         source = Source(job.id, record.is_finished, can_grow=job.pid is not None, end=record.log_end)
+        if request.run and record.kind != "step":
+            self._narrow(source, record, request.run)
         if not job.service:
             source.child = ids.child_of(record)
         elif job.pid is not None:
@@ -83,6 +86,19 @@ class StreamMethods:
         else:
             source.is_placed = False
         return source
+
+    def _narrow(self, source: Source, record: Record, number: int) -> None:
+        id, runs = record.job.id, record.run.number
+        if number > runs:
+            raise refusal("WrongState", f"job {id} has no run {number}: its last so far is {runs}", id=id)
+        before, wanted = (self._store.jobs.earlier_run(id, each) for each in (number - 1, number))
+        if number > 1 and before is None:
+            raise refusal("WrongState", f"it is no longer known where run {number} of job {id} began", id=id)
+        source.start = before.log_end if before else 0
+        if number < runs:
+            if wanted is None:
+                raise refusal("WrongState", f"it is no longer known where run {number} of job {id} ended", id=id)
+            source.stop, source.is_finished = wanted.log_end, True
 
     def log_of(self, name: str, written_to: int) -> Log:
         return self._streams.log(name, written_to)

@@ -13,12 +13,13 @@ from instard.config.model import Config
 from instard.errors import refusal
 from instard.jobs.changes import Jobs
 from instard.jobs.room import Room
-from instard.model import arrays
+from instard.model import arrays, sweeps
 from instard.model.clock import AT_ONCE
 from instard.model.job import Record, Run, Spec
 from instard.rpc.access import Caller
 from instard.rpc.calls import Call, Wait
 from instard.scheduler.loop import Scheduler
+from instard.scheduler.outlook import Outlook
 from instard.store import Store, specs, topics
 
 _STEP_BYTES = 4096
@@ -47,7 +48,7 @@ class Submission:
         if request.as_service:
             request = as_service(store, call.caller, request)
         parent = find_own(store, caller, request.in_job, "run a step in") if request.in_job else None
-        if parent and self._queue.is_about_to_run(parent):
+        if parent and Outlook(store, self._queue).is_about_to_run(parent):
             return Wait(topics.state_of(parent.job.id))
         record = self._add_step(request, call, parent) if parent else self._add_job(request, call)
         id = call.progress["id"] = record.job.id
@@ -58,24 +59,38 @@ class Submission:
         support = self._scheduler.support
         job, spec = admit(request, call.caller, self._config.jobs, support)
         inheritance.inherit(spec, request, call, job.uid, self._config.jobs.rlimits)
-        if request.array is not None:
-            job.array = arrays.parse(request.array, max(self._queue.total()["millicpus"] // 1000, 1))
+        axes = sweeps.axes_of(request.sweep, request.each)
+        if request.array is not None or axes:
+            job.array = self._array(request, axes)
         if why := self._queue.why_never(job):
             raise refusal("CannotStart", f"this job can never start: it {why}")
         self._queue.reservations.pool.require_enforceable(job.gpus, support)
-        dependencies = outcomes(self._store, {*job.after_any, *job.after_ok})
+        dependencies = outcomes(self._store, {*job.after_any, *job.after_ok, *job.after_fail})
         job.id = str(self._store.jobs.next_number())
-        record = Record(job, is_waiting=bool(dependencies), wake=AT_ONCE if dependencies else None)
+        record = Record(job, is_waiting=bool(dependencies), awaits_begin=job.begin_at is not None, has_sweep=bool(axes))
+        record.wake = AT_ONCE if dependencies or record.awaits_begin else None
+        record.held_by_admin = request.hold and call.caller.is_admin
         if dependencies:
-            self._store.waits.add(job.id, dependencies)
+            self._store.waits.add(job.id, dependencies, wants_failure=bool(job.after_fail))
         if request.part:
             parts.hold(self._store, record, request.part)
-        self._add(record, spec, request, call.caller)
+        self._add(record, spec, request, call.caller, axes)
         if request.now or request.part:
-            if why := self._queue.explainer()(record):
+            outlook = Outlook(self._store, self._queue)
+            if why := outlook.reason(record):
                 raise refusal("CannotStart", f"this job cannot start now: {why}")
-            self._scheduler.start(record)
+            self._scheduler.start(record, plan=outlook.plan)
         return record
+
+    def _array(self, request: m.SubmitRequest, axes: sweeps.Axes) -> m.ArraySummary:
+        text, tasks = request.array or "", sweeps.count(axes)
+        if axes and not text.partition("%")[0].strip():
+            text = f"0-{tasks - 1}{text}"
+        array = arrays.parse(text, max(self._queue.total()["millicpus"] // 1000, 1))
+        if axes and any(span[-1] >= tasks for span in arrays.ranges(array.indices)):
+            raise refusal("InvalidRequest", f"the values make the tasks 0-{tasks - 1}, and --array names others")
+        sweeps.require_no_shell_reads(request.command, axes)
+        return array
 
     def _add_step(self, request: m.SubmitRequest, call: Call, parent: Record) -> Record:
         id = parent.job.id
@@ -89,11 +104,11 @@ class Submission:
         self._queue.require_room(job.uid, {"slots": 1})
         job.id = self._jobs.next_step_id(parent)
         record = Record(job, Run(parent.run.number))
-        self._add(record, spec, request, call.caller)
+        self._add(record, spec, request, call.caller, [])
         self._scheduler.start(record)
         return record
 
-    def _add(self, record: Record, spec: Spec, request: m.SubmitRequest, caller: Caller) -> None:
+    def _add(self, record: Record, spec: Spec, request: m.SubmitRequest, caller: Caller, axes: sweeps.Axes) -> None:
         if not caller.is_admin:
             self._require_within_caps(record)
         # While a handoff could give the job to the first release, a large environment is stored as that expects it.
@@ -101,6 +116,8 @@ class Submission:
         record.bars_downgrade = _bars_downgrade(request) or shares_env
         spec.by_user = not caller.is_admin
         self._jobs.add(record, spec)
+        if axes:
+            self._store.sweeps.put(record.job.id, axes)
         self._room.require(record.job.uid, by_admin=caller.is_admin)
 
     def _require_within_caps(self, record: Record) -> None:
@@ -123,7 +140,11 @@ class Submission:
 
 def _bars_downgrade(request: m.SubmitRequest) -> bool:
     """Whether a release with a lower `READER` would start it wrongly."""
-    return bool(request.rlimits)
+    waits = request.hold or request.after_fail or request.begin_at is not None or request.begin_seconds is not None
+    runs_again = request.retries or request.preemptible
+    has_values = request.sweep or request.each is not None
+    starts_otherwise = request.rlimits or request.script is not None or request.append or request.warn_to != "main"
+    return bool(waits or runs_again or has_values or starts_otherwise)
 
 
 def _essence(request: m.SubmitRequest) -> m.SubmitRequest:

@@ -3,6 +3,7 @@
 An array starts no task while it is suspended, and the wish goes to each task that has started.
 """
 
+import math
 import os
 
 from instar import messages as m
@@ -14,6 +15,7 @@ from instard.model.events import Resume, Suspend
 from instard.model.job import Record
 from instard.model.suspension import closed_ballot
 from instard.rpc.calls import Call, More, Wait
+from instard.scheduler.queue import Queue
 from instard.store import Store, topics
 from instard.worker import Slice
 
@@ -21,7 +23,8 @@ _PENDING = "todo"  # The key in a call's progress, as the first release spells i
 
 
 class Suspending:
-    def __init__(self, store: Store, jobs: Jobs, vote_ttl: float) -> None:
+    def __init__(self, store: Store, jobs: Jobs, queue: Queue, vote_ttl: float) -> None:
+        self._queue = queue
         self._store = store
         self._jobs = jobs
         self._vote_ttl = vote_ttl
@@ -34,7 +37,8 @@ class Suspending:
 
     def _targets(self, record: Record) -> list[Record]:
         if record.job.array:
-            return [task for task in self._store.jobs.members(record.job.id) if not task.is_ending]
+            started = map(self._store.jobs.get, self._store.jobs.started_member_ids(record.job.id))
+            return [task for task in started if task and not task.is_ending]
         return [record]
 
     def suspend(self, call: Call, request: m.JobRequest) -> m.Suspended | More | Wait:
@@ -50,8 +54,9 @@ class Suspending:
             if target.suspension and target.suspension.frozen is None:
                 return Wait(topics.state_of(id))
             was_suspended = target.suspension or target.suspensions != suspensions_before
-            if not was_suspended and not (target.is_ending and record.job.array):
-                why = "it is ending" if target.is_ending else target.freeze_failure or "it was resumed meanwhile"
+            is_ending = target.is_ending or target.job.state == "queued"
+            if not was_suspended and not (is_ending and record.job.array):
+                why = "it is ending" if is_ending else target.freeze_failure or "it was resumed meanwhile"
                 raise refusal("WrongState", f"job {id} was not suspended: {why}", id=id)
             progress["processes"] += target.job.processes or 0
             progress[_PENDING].pop()
@@ -65,6 +70,9 @@ class Suspending:
             hint = "; `instar cancel --grace 0` ends it at once" if job.state == "stopping" else ""
             raise refusal("WrongState", f"job {job.id} is {job.state}, not running{hint}", id=job.id)
         targets = self._targets(record)
+        if not wish.by_admin and (first := self._queue.whom_it_would_delay(targets, math.inf)):
+            why = f"it started ahead of job {first} as its time limit allowed, and a pause would delay that"
+            raise refusal("WrongState", f"job {job.id} cannot be suspended: {why}", id=job.id)
         call.progress.update({_PENDING: [(each.job.id, each.suspensions) for each in targets], "processes": 0})
         self._jobs.apply(record, wish)
         if job.array:

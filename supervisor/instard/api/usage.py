@@ -26,7 +26,7 @@ def get_usage(store: Store, call: Call, request: UsageRequest) -> UsageReport | 
         progress["next"] = end + 1
         return More([])
     report = [
-        UsageRow(key, jobs, round(wall, 3), round(cpu, 3), peak, int(read), int(written), int(kills))
-        for key, (jobs, wall, cpu, peak, read, written, kills) in progress["sums"].items()
+        UsageRow(key, jobs, round(wall, 3), round(cpu, 3), peak, int(read), int(written), int(kills), round(gpu, 3))
+        for key, (jobs, wall, cpu, peak, read, written, kills, gpu) in progress["sums"].items()
     ]
     return UsageReport(sorted(report, key=lambda row: (-row.cpu_seconds, row.key)))

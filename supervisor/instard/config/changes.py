@@ -42,7 +42,9 @@ def _show(path: KeyPath, value: object) -> str:
         has_text = any(isinstance(leaf, str) for _, leaf in leaves({"": value}))
         if has_text or _SECRET_NAME.search(dotted(path[3:])):
             return MASK
-    if path[0] == "services" and (path[2:3] == ("env",) or (path[-1] == "http" and re.search("[?@]", str(value)))):
+    if path[0] in ("services", "schedules") and path[2:3] == ("env",):
+        return MASK
+    if path[0] == "services" and path[-1] == "http" and re.search("[?@]", str(value)):
         return MASK
     if path[-1] in ("command", "wrapper") and isinstance(value, list) and len(value) > 1:
         value = [value[0], MASK]

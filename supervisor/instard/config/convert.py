@@ -80,6 +80,8 @@ def _read(written: str, value: object, folder: str) -> object:
         return _environment(value)
     if written == "rlimits":
         return _rlimits(value)
+    if written == "shares":
+        return _shares(value)
     if written == "signal" and type(value) in (int, str):
         return parse_signal(str(value))
     if written == "mode":
@@ -116,6 +118,15 @@ def _rlimits(table: object) -> dict[str, str]:
     for name, value in table.items():
         parse_rlimit(name, str(value))
     return {name: str(value) for name, value in table.items()}
+
+
+def _shares(table: object) -> dict[str, float]:
+    if not isinstance(table, dict):
+        raise ValueError("expected a table of users, such as { ann = 2 }")
+    for user, share in table.items():
+        if type(share) not in (int, float) or not 0.001 <= share <= 1e6:
+            raise ValueError(f"the share of {user!r} must be a number from 0.001 to 1000000")
+    return table
 
 
 def _plain(document: Document, value: Any, kind: Any, path: KeyPath) -> Any:

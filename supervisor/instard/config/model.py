@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from instar._units import MAX_SECONDS, UNLIMITED
+from instard.config.schedules import Schedule
 from instard.config.services import Service
 from instard.config.types import (
     Address,
@@ -74,12 +75,17 @@ class Queue(Struct, frozen=True):
     cpus: Cpus | None = None
     memory: Size | None = None
     per_user: PerUser = field(default_factory=PerUser)
+    backfill: bool = True
+    order: Literal["fifo", "fair"] = "fifo"
+    half_life: Annotated[float, Meta(ge=1, le=MAX_SECONDS, extra={"written": "duration"})] = 7 * 86400.0
+    shares: Annotated[dict[str, float], Meta(extra={"written": "shares"})] = {}
 
 
 class Retention(Struct, frozen=True):
     time: Annotated[float, Meta(ge=1, extra={"written": "duration"})] = 30 * 86400.0
     jobs: Count = 10_000
     usage_records: Count = 10_000_000
+    rerun: Annotated[float, Meta(extra={"written": "duration"})] = 3 * 86400.0
 
 
 class Store(Struct, frozen=True):
@@ -145,3 +151,4 @@ class Config(Struct, frozen=True):
     hooks: list[Hook] = []
     plugins: dict[str, Plugin] = {}
     services: dict[str, Service] = {}
+    schedules: dict[str, Schedule] = {}

@@ -1,17 +1,12 @@
-"""What can be wrong with services beyond single values, and reading their env files."""
+"""What can be wrong with services beyond single values."""
 
 import graphlib
 import ipaddress
-import os
-import pwd
 import re
 
-import msgspec
-
-from instar._envfile import parse_env
-from instar.text import to_wire
 from instard.config import haproxy
 from instard.config.load import Document
+from instard.config.programs import completed
 from instard.config.services import Probe, Service, is_among, why_not_several
 from instard.config.sources import Sources
 
@@ -37,7 +32,7 @@ def complete(services: dict[str, Service], document: Document, sources: Sources)
     except graphlib.CycleError as error:
         cycle = error.args[1][::-1]
         raise document.error(("services", cycle[0], "after"), f"a cycle: {' after '.join(cycle)}") from None
-    return {name: _completed(name, service, document, sources) for name, service in services.items()}
+    return {name: completed(("services", name), service, document, sources) for name, service in services.items()}
 
 
 def require_haproxy(services: dict[str, Service], chosen: str | None, document: Document) -> None:
@@ -115,28 +110,3 @@ def _is_network(text: str) -> bool:
     except ValueError:
         return False
     return "%" not in text  # A scope can hold any text.
-
-
-def _completed(name: str, service: Service, document: Document, sources: Sources) -> Service:
-    env: dict[str, str] = {}
-    for position, path in enumerate(service.env_files):
-        try:
-            env |= {to_wire(key): to_wire(value) for key, value in parse_env(sources.read(path, _uid(service))).items()}
-        except (OSError, ValueError) as error:
-            problem = f"cannot read {path}: {getattr(error, 'strerror', error)}"
-            raise document.error(("services", name, "env_files", position), problem) from None
-    command = service.command
-    if service.cwd is None and "/" in command[0]:
-        folder = document.folder_of(("services", name, "command"))
-        command = [os.path.abspath(os.path.join(folder, command[0])), *command[1:]]
-    return msgspec.structs.replace(service, env=env | service.env, command=command)
-
-
-def _uid(service: Service) -> int | None:
-    user = service.user or ""
-    if user.isdecimal():
-        return int(user)
-    try:
-        return pwd.getpwnam(user).pw_uid
-    except KeyError:
-        return None

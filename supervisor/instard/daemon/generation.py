@@ -6,13 +6,17 @@ from instard.daemon.cgroup_setup import CgroupSetup
 from instard.daemon.load import Loaded, cgroup_setting
 from instard.errors import LoadError
 from instard.jobs import repair, salvage
+from instard.schedules.loop import Schedules
 from instard.services.deploys import Deploys
 from instard.services.plan import make_plan
 from instard.store import Store
 
 
 class Generation:
-    def __init__(self, loaded: Loaded, store: Store, cgroups: CgroupSetup, deploys: Deploys) -> None:
+    def __init__(
+        self, loaded: Loaded, store: Store, cgroups: CgroupSetup, deploys: Deploys, schedules: Schedules
+    ) -> None:
+        self.schedules = schedules
         self.config = loaded.config
         self._loaded = loaded
         self._store = store
@@ -37,6 +41,7 @@ class Generation:
         return [*compare(history.settings(), self._settings()), *self.plan.changes()]
 
     def _apply(self, attempt: Attempt) -> None:
+        self.schedules.apply(was_down=attempt.trigger == "start")
         self._store.history.apply(attempt, self.changes(), self._settings(), self._loaded.sources)
         self._store.facts.put("device_paths", self._loaded.device_paths)
 

@@ -25,7 +25,8 @@ from instard.metrics.registry import Registry
 from instard.plugin import Gpu
 from instard.plugins.context import Offer
 from instard.plugins.loader import load_plugins
-from instard.rpc.access import check_access
+from instard.rpc.access import check_access, uid_named
+from instard.schedules.plan import Planned, load_schedules
 
 
 class Loaded(Struct):
@@ -34,6 +35,7 @@ class Loaded(Struct):
     settings: Settings
     offers: list[Offer]
     registry: Registry
+    schedules: dict[str, Planned] = {}
     stock: Stock = msgspec.field(default_factory=Stock)
     gpu_fingerprint: object = None  # From just before `stock` was taken.
     absent: dict[str, LoadError] = {}  # Device nodes that the config names. Each is late, or else mistyped.
@@ -49,6 +51,10 @@ class Loaded(Struct):
     @property
     def hook_seconds(self) -> float:
         return sum(hook.timeout for hook in self.hooks)
+
+    @property
+    def prolog_seconds(self) -> float:
+        return sum(hook.timeout for hook in self.hooks if hook.event == "prolog")
 
     @property
     def gpus(self) -> dict[str, Gpu]:
@@ -84,11 +90,16 @@ def load(sources: Sources, state_dir: str) -> Loaded:
     config = msgspec.structs.replace(config, services=complete(config.services, document, sources))
     if not sources.stored:  # A daemon that has crashed must come back, also if HAProxy has gone since.
         require_haproxy(config.services, config.daemon.haproxy, document)
+        _check_shares(config, document)
     check_access(config.access, document)
     registry = Registry()
     offers, plugin_code = load_plugins(config, document, sources, state_dir, registry)
     loaded = Loaded(config, sources, flatten(document.tree) | plugin_code | _own_code(), offers, registry)
     loaded.settings |= flatten({"services": {name: {"env": each.env} for name, each in config.services.items()}})
+    loaded.schedules = load_schedules(config, document, sources)
+    loaded.settings |= flatten(
+        {"schedules": {name: {"env": each.settings.env} for name, each in loaded.schedules.items()}}
+    )
     for key, values, known in (
         ("backend", [config.cgroup.backend], ["auto", *loaded.backends]),
         ("require", config.cgroup.require, [*CONTROLLERS, "cpuacct"]),
@@ -97,6 +108,14 @@ def load(sources: Sources, state_dir: str) -> Loaded:
             raise document.error(("cgroup", key), f"there is no {min(unknown)!r}; choose from {', '.join(known)}")
     _find_devices(loaded, document)
     return loaded
+
+
+def _check_shares(config: Config, document: Document) -> None:
+    for user in config.queue.shares:
+        try:
+            uid_named(user)
+        except ValueError as error:
+            raise document.error(("queue", "shares"), str(error)) from None
 
 
 def _find_devices(loaded: Loaded, document: Document) -> None:

@@ -1,5 +1,6 @@
 """Puts one generation together, from the lowest layer up. Each object is given only what it uses."""
 
+import contextlib
 import functools
 import logging
 import sys
@@ -11,14 +12,16 @@ from prometheus_client.core import GaugeMetricFamily
 from instar import messages as m
 from instar._exchange import INTERFACE
 from instard import linux
-from instard.api import draining, feeds, parts, pruning, usage
+from instard.api import draining, feeds, parts, pruning, schedules, usage
 from instard.api.control import Control
 from instard.api.health import Health
+from instard.api.holding import Holding
 from instard.api.intake import Intake
 from instard.api.interface import interface
 from instard.api.names import Names
 from instard.api.overview import About, Overview
 from instard.api.queries import Queries
+from instard.api.rerunning import Rerunning
 from instard.api.services import ServiceMethods
 from instard.api.streams import StreamMethods
 from instard.api.submission import Submission
@@ -67,10 +70,12 @@ from instard.runner.groups import Groups
 from instard.runner.keeper import Keeper
 from instard.runner.keeper_code import KeeperCode
 from instard.runner.launches import Launches
+from instard.runner.scripts import Scripts
 from instard.runner.streams import Streams
 from instard.scheduler.loop import Scheduler
 from instard.scheduler.queue import Queue
 from instard.scheduler.reservations import Reservations
+from instard.schedules.loop import Schedules
 from instard.services.deploys import Deploys
 from instard.services.env_files import EnvFiles
 from instard.services.forwarder import Forwarder
@@ -85,7 +90,7 @@ from instard.services.steering import Steering
 from instard.services.unused import UnusedSockets
 from instard.services.view import View
 from instard.services.watchers import Watchers
-from instard.store import Store
+from instard.store import Store, StoreError
 from instard.store.schema import READER
 
 log = logging.getLogger(__name__)
@@ -117,17 +122,21 @@ class Daemon:
         self._trees = trees = Trees(loaded.backends, config.cgroup, store)
         self._cgroups = CgroupSetup(config, trees, keeper, store, self._boot.front_pid)
         pool, groups = GpuPool(loaded.gpus, config.gpus.enforce), Groups(trees, store)
-        self._runner = Runner(keeper, groups, Launches(config.jobs, store, groups, pool, keeper), loaded.registry)
+        launches = Launches(config.jobs, store, groups, pool, keeper, Scripts(self._boot.run_dir))
+        self._runner = Runner(keeper, groups, launches, loaded.registry)
         self._streams = Streams(store.state_dir, keeper, store.notifier)
-        self._jobs = Jobs(store, self._runner, config.jobs, loaded.hooks)
+        self._jobs = Jobs(store, self._runner, config, loaded.hooks)
         self._job_loop = JobLoop(store, self._jobs, self._runner, config.jobs.grace)
         self._room = Room(store, config.store, self._gate.is_admin)
         self._retention = Retention(store, config.retention, self._room)
         self._health = Health(store, config.store, keeper)
         keeper.log_caps = functools.partial(log_caps, store.state_dir, config.store)
         store.sync(config.store.sync)
-        self._queue = Queue(store, config.queue, Reservations(store, pool), keeper.slots, trees.capacity)
+        self._queue = Queue(
+            store, config.queue, Reservations(store, pool), keeper.slots, trees.capacity, loaded.prolog_seconds
+        )
         self._scheduler = Scheduler(store, self._jobs, self._queue, self._runner, config.jobs)
+        self._schedules = Schedules(loaded.schedules, store, self._jobs, config.jobs)
 
     def _wire_services(self) -> None:
         loaded, store, keeper = self._loaded, self._store, self._keeper
@@ -145,12 +154,13 @@ class Daemon:
         self._services = ServiceLoop(store, instances, self._deploys, watchers, sockets)
         self._services.on_essential_end = lambda status: self.stop.request(status=status)
         keeper.listeners = [sockets, self._cgroups, self._job_loop, probes, self._streams, self._services]
-        self._generation = Generation(loaded, store, self._cgroups, self._deploys)
+        self._generation = Generation(loaded, store, self._cgroups, self._deploys, self._schedules)
         self._hardware = Hardware(loaded, self._queue.reservations.pool, self._trees, store, self._services.review_all)
 
     def _wire_server(self) -> None:
         loaded, config, store, registry = self._loaded, self._loaded.config, self._store, self._loaded.registry
         self._intake = Intake(store.notifier)
+        self._schedules.may_submit = self._intake.takes
         self._requests = Requests(store, self._boot.hangup_fd)
         self._listeners = Listeners(loaded.addresses)
         self._plugins = PluginHost(loaded.offers, store, self._listeners, registry, config.reconfigure.plugin_grace)
@@ -166,9 +176,10 @@ class Daemon:
         about = About(config, self._loaded.addresses, self._boot.front_pid, self._front_upgrade, self._view)
         self._overview = overview = Overview(about, store, queue, self._trees, self._keeper, self._health)
         submission = Submission(config, store, jobs, self._scheduler, self._intake, self._room)
-        queries = Queries(store, self._runner.groups, queue)
+        queries = Queries(store, jobs, self._runner.groups, queue)
         control = Control(config.jobs, store, jobs, queue, self._runner.groups)
-        suspending = Suspending(store, jobs, config.jobs.vote_ttl)
+        suspending = Suspending(store, jobs, queue, config.jobs.vote_ttl)
+        holding = Holding(config.jobs, store, jobs, queue, self._intake)
         streams = StreamMethods(store, self._streams, self._keeper)
         services = ServiceMethods(store, self._deploys, self._intake, self._view)
         with_fresh_hardware, with_fresh_env = self._hardware.check_before, self._env_files.check_before
@@ -182,6 +193,13 @@ class Daemon:
             "ListProcesses": queries.list_processes,
             "Wait": queries.wait,
             "Cancel": control.cancel,
+            "Hold": holding.hold,
+            "Unhold": holding.unhold,
+            "Requeue": holding.requeue,
+            "Rerun": with_fresh_hardware(Rerunning(config.jobs, store, submission).rerun),
+            "ListRuns": queries.list_runs,
+            "ListSchedules": functools.partial(schedules.list_schedules, self._schedules),
+            "StartSchedule": functools.partial(schedules.start, store, self._schedules, self._intake),
             "Signal": control.signal,
             "Update": with_fresh_hardware(control.update),
             "Prune": functools.partial(pruning.prune, store),
@@ -226,7 +244,7 @@ class Daemon:
         stand_in.start()
 
     def _wire_loop(self) -> None:
-        workers = [self._job_loop, self._hardware, self._services, self._scheduler, self._retention]
+        workers = [self._job_loop, self._hardware, self._services, self._schedules, self._scheduler, self._retention]
         loop = Loop(self._store, self._server, self._varlink, workers)
         self._store.upkeep.on_loss = functools.partial(losses.go_on, self._store, self._keeper, self._server)
         loop.after_turn = self._keeper.flush
@@ -269,6 +287,8 @@ class Daemon:
         self._boot.reopen_logs()  # The daemon before us may not have, and we could not while we loaded.
         tidier = Tidier(self._server, self._retention, self._plugins, self._cgroups, self._keeper, self._front_upgrade)
         await tidier.run(self.stop, self._nursery)
+        with contextlib.suppress(StoreError):
+            self._runner.launches.scripts.keep_only(self._store.jobs.is_unfinished)
         files = InstanceFiles(self._boot, self._server, self._store)
         reconfigurer = Reconfigurer(
             self._requests, self._deploys, self._server, self._intake, files, self._begin_handoff

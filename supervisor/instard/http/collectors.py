@@ -40,6 +40,10 @@ def collect(store: Store, plugins: list[str]) -> Iterator[Metric]:
     yield _gauge("instar_jobs", "Unfinished jobs.", ["state"], {state: jobs.get(state, 0) for state in ACTIVE_STATES})
     finished = dict.fromkeys(FINAL_STATES, 0.0) | tallies.all("finished")
     yield _counter("instar_jobs_finished_total", "Jobs that have ended.", ["state"], finished)
+    again = dict.fromkeys(("retry", "requeue", "preemption"), 0.0) | tallies.all("later runs")
+    yield _counter("instar_jobs_requeued_total", "Runs after which a job went back to the queue.", ["cause"], again)
+    slots = tallies.all("schedule slots")
+    yield _counter("instar_schedule_slots_total", "Slots that have come.", ["schedule", "result"], slots)
 
 
 def collect_queue(queue: Queue) -> Iterator[Metric]:

@@ -8,7 +8,7 @@ import msgspec
 
 from instar.errors import CallError
 from instard.config import model as config
-from instard.model import arrays, effects, lifecycle
+from instard.model import arrays, effects, lifecycle, sweeps
 from instard.model.events import Amend, AskStop, Event, FreezeTried, Resume, Suspend, Thawed
 from instard.model.job import Record, Spec
 from instard.model.transition import Surroundings
@@ -21,10 +21,12 @@ from instard.worker import Slice
 class Jobs:
     """Its methods run inside a transaction."""
 
-    def __init__(self, store: Store, runner: Runner, settings: config.Jobs, hooks: Sequence[config.Hook]) -> None:
+    def __init__(self, store: Store, runner: Runner, settings: config.Config, hooks: Sequence[config.Hook]) -> None:
         self._store = store
         self._runner = runner
-        self._settings = settings
+        self._settings = settings.jobs
+        self._half_life = settings.queue.half_life
+        self._keeps_environments = settings.retention.rerun > 0
         self._hooks = hooks
         self.answers: list[tuple[str, Event]] = []  # From actions. The job loop takes them in its next turn.
 
@@ -41,14 +43,34 @@ class Jobs:
     def next_task(self, array: Record) -> Record | None:
         """Moves the array's position on. That is saved when the task is started, with this `array`.
 
-        With None, a slice went by in skipping tasks that were cancelled before their turn.
+        With None, a slice went by in skipping tasks that were cancelled or held before their turn.
         """
+        task = self._next_untouched(array) if arrays.untouched(array) else self._next_ready(array)
+        if task:
+            self.fill_in(task, array)
+        return task
+
+    def _next_untouched(self, array: Record) -> Record | None:
         share = Slice()
         while self._store.jobs.has_row((task := arrays.take_next(array)).job.id):
             if share.is_over():
                 self._store.jobs.put(array, clock.now().wall)
                 return None
         return task
+
+    def _next_ready(self, array: Record) -> Record:
+        task = self._store.jobs.get(self._store.queue.first_ready_task(array.job.id) or "")
+        if task is None:
+            raise self._store.suspect(array.job.id, LookupError("it counts a task that is not there"))
+        task.job.limits = msgspec.structs.replace(array.job.limits)  # It was booked by those.
+        task.job.time_seconds, task.job.priority = array.job.time_seconds, array.job.priority
+        return task
+
+    def fill_in(self, task: Record, array: Record) -> None:
+        """Gives a task its values from the array's sweep."""
+        if array.has_sweep:
+            task.job.variables = sweeps.values_at(self._store.sweeps.get(array.job), task.job.array_index or 0)
+            task.job.command = sweeps.fill(array.job.command, task.job.variables)
 
     def catch_up(self, array: Record) -> None:
         """Stops the tasks that the array's stop has not reached."""
@@ -145,19 +167,27 @@ class Jobs:
             case effects.CancelUnstarted(tasks):
                 store.bookings.cancel_unstarted(record, tasks)
                 store.after_commit(functools.partial(store.notifier.notify_all, _about_tasks_of(record.job.id)))
-            case effects.KeepRun(ended):
-                store.jobs.keep_run(ended)
-                store.ledger.add(ended)
+            case effects.KeepRun(ended, cause):
+                store.charges.grow(record.job.parent or record.job.id, store.jobs.keep_run(ended))
+                store.tallies.add("later runs", cause)
+                self._account_for(ended)
+
+    def _account_for(self, ended: Record) -> None:
+        self._store.ledger.add(ended)
+        if not ended.job.service:
+            self._store.past_use.add(ended, clock.now().wall, self._half_life)
 
     def _save(self, before: Record, record: Record) -> None:
         store, job = self._store, record.job
         has_moved = job.state != before.job.state
         store.jobs.put(record, clock.now().wall)
-        if store.bookings.follow(before, record):
+        if store.bookings.follow(before, record) or _moves_its_end(before, record):
             store.queue.alarm.ring()
         is_plain = record.kind == "job" and job.id.isdecimal()  # A salvaged task has lost its array.
         if record.kind == "array" or (is_plain and "queued" in (before.job.state, job.state)):
             store.queue.follow(record)
+        if before.is_set_back or record.is_set_back:
+            store.queue.follow_task(record)
         if has_moved:
             store.events.append(job)
         if before.is_waiting and (record.is_finished or not record.is_waiting):
@@ -187,8 +217,13 @@ class Jobs:
     def _close_books(self, record: Record) -> None:
         store = self._store
         store.waits.end(record.job)  # They move in a later turn, so that a long chain of them holds up no call.
+        if record.kind in ("job", "array") and not record.job.schedule:
+            with_env = self._keeps_environments and record.job.state != "succeeded"
+            store.recipes.keep(record.job.id, record.job.uid, clock.now().wall, with_env=with_env)
         if record.kind != "task":
             store.specs.delete(record.job.id)  # Environments hold secrets.
+        if record.job.script and record.kind != "task":
+            store.after_commit(functools.partial(self._runner.launches.scripts.remove, record.job))
         if record.kind == "array":
             store.charges.settle(record)
         if record.log_end:
@@ -196,10 +231,20 @@ class Jobs:
                 record, record.log_size or min(record.log_end, self._settings.log_size), clock.now().wall
             )
         if record.kind in ("job", "task", "instance"):  # An array's usage is its tasks', and a step's is its job's.
-            store.ledger.add(record)
+            self._account_for(record)
         if record.job.service and not record.is_proxy:
             store.tallies.add("service cpu", record.job.service, record.job.usage.cpu_seconds or 0)
         store.announce(topics.ANY_FINISHED)
+
+
+def _moves_its_end(before: Record, after: Record) -> bool:
+    """Whether a job that has its room looks different to the scheduler now, in other ways than by its booking."""
+    if before.job.state == "queued" or after.job.state == "queued":
+        return False
+    if (before.job.time_seconds, before.job.priority) != (after.job.time_seconds, after.job.priority):
+        return True
+    is_timed_or_preemptible = after.job.time_seconds is not None or after.job.preemptible
+    return is_timed_or_preemptible and (before.job.state, before.run.launched) != (after.job.state, after.run.launched)
 
 
 def _about_tasks_of(array: str) -> Callable[[Hashable], bool]:

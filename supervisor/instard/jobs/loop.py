@@ -12,7 +12,7 @@ from instard.jobs import repair, salvage
 from instard.jobs.changes import Jobs
 from instard.logs.log import Log
 from instard.model import events, ids, stopping
-from instard.model.clock import AT_ONCE
+from instard.model.clock import AT_ONCE, Now
 from instard.model.effects import KillHook
 from instard.model.events import Report
 from instard.model.job import Record
@@ -29,6 +29,12 @@ _BATCH = 16
 _ATTACH_SECONDS = 0.1  # For the jobs that ended while no daemon followed the keeper. The rest take their turns.
 _FULL_DISK_SECONDS = 2.0
 _HOOK_MESSAGE_BYTES = 1000
+_CLOCK_SECONDS = 10.0  # How long a change of the date can go unnoticed.
+_NO_EPOCH = "", 0.0
+
+
+def _is_in_step(epoch: tuple[str, float], now: Now) -> bool:
+    return epoch[0] == now.boot and abs(now.wall - now.mono - epoch[1]) < 1
 
 
 class JobLoop(Worker, Listener):
@@ -41,10 +47,12 @@ class JobLoop(Worker, Listener):
         self._reports: list[Report] = []
         self._resync_at = math.inf
         self._unreported: set[str] = set()  # Stand-ins for bad records, which lack what a report tells.
+        self._epoch = _NO_EPOCH  # The boot, and the Unix time at which its monotonic clock was 0.
         self.alarm = store.jobs.alarm
 
     def resume(self, nursery: trio.Nursery) -> None:
         self._forget()
+        self._forget_epoch()
         self._store.waits.may_have_endings = True
         self.alarm.ring()
 
@@ -81,11 +89,26 @@ class JobLoop(Worker, Listener):
         if self._store.waits.may_have_endings:
             self._store.waits.tell_more()
         now = clock.now().mono
+        self._follow_the_clock()
         self._tick(now)
         if now >= self._resync_at:
             self._resync_at = math.inf
             self._keeper.resync()
         self.alarm.set(AT_ONCE if self._jobs.answers or self._reports else self._resync_at)
+
+    def _follow_the_clock(self) -> None:
+        """A job that waits for a time wakes by the monotonic clock, which a restart or a new date sets apart."""
+        now = clock.now()
+        if not _is_in_step(self._epoch, now):
+            self._store.on_rollback(self._forget_epoch)
+            self._epoch = self._store.facts.get("epoch", tuple[str, float], _NO_EPOCH)
+        if not _is_in_step(self._epoch, now):
+            self._epoch = now.boot, now.wall - now.mono
+            self._store.facts.put("epoch", self._epoch)
+            self._store.jobs.wake_the_deferred()
+
+    def _forget_epoch(self) -> None:
+        self._epoch = _NO_EPOCH
 
     def _set_aside(self) -> None:
         for record in repair.set_aside_suspects(self._store, self._jobs, self._runner.groups.trees.current.key):
@@ -100,7 +123,7 @@ class JobLoop(Worker, Listener):
         ticked, share = 0, Slice()
         for id, wake in self._store.jobs.earliest(_BATCH + 1):
             if wake > now or ticked == _BATCH or (ticked and share.is_over()):
-                self.alarm.set(wake)
+                self.alarm.set(min(wake, now + _CLOCK_SECONDS))
             elif record := self._store.jobs.get(id):
                 self._jobs.apply(record, events.Tick())
                 if record.job.array and record.stop and not record.is_finished:

@@ -1,6 +1,7 @@
 """Setting a bad record aside alone, and making the sums fit the records that are left."""
 
 import collections
+import contextlib
 import logging
 
 from instar.messages import FINAL_STATES, Job, Limits, Usage
@@ -48,10 +49,10 @@ def _revive(store: Store, job: Job, tree: str) -> Record:
     if job.array_index is not None:
         store.bulk.restore(job)
     gpus = [device for device, user in store.bookings.gpu_users().items() if user == job.id]
-    number = len(store.jobs.earlier_runs(job.id)) + 1
+    number = store.jobs.run_number(job.id)
     run = Run(number, clock.now().boot, tree, gpus, launched=job.pid is not None)
     steps = 0 if job.array else len(store.jobs.all_member_ids(job.id, -1))
-    return Record(job, run, bars_downgrade=number > 1, steps=steps)
+    return Record(job, run, bars_downgrade=number > 1 or bool(job.retries or job.preemptible), steps=steps)
 
 
 def _judge(revived: Record, state: str, why: str, *, is_first_time: bool) -> Record:
@@ -105,7 +106,9 @@ def recount(store: Store) -> None:
         store.bookings.enter_anew(record)
         if record.kind == "array" or (record.kind == "job" and id.isdecimal()):
             store.queue.follow(record)
-        if record.job.array or record.is_waiting:
+        if record.is_set_back:
+            store.queue.follow_task(record)
+        if record.job.array or record.is_deferred:
             store.jobs.wake(id, behind=1)
 
 
@@ -124,6 +127,11 @@ def _count_tasks(store: Store, array: Record) -> None:
         counts.update(lost=len(lost), queued=without_rows - len(lost))
         if counts["lost"] and array.worst is None:
             array.worst = (min(lost, default=0), "lost", None, None)
-    if +counts != summary.counts:
-        summary.counts = dict(+counts)
+    set_back = collections.Counter[str]()
+    for id in store.jobs.member_ids(array.job.id):
+        with contextlib.suppress(BadRecord):  # It is a suspect now, so this runs again.
+            set_back.update(map(arrays.standing, filter(None, [store.jobs.get(id)])))
+    found = +counts, set_back["ready"], set_back["deferred"]
+    if found != (summary.counts, array.ready_tasks, array.deferred_tasks):
+        summary.counts, array.ready_tasks, array.deferred_tasks = dict(+counts), *found[1:]
         store.jobs.put(array, clock.now().wall)

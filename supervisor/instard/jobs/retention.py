@@ -49,7 +49,7 @@ class Retention(Worker):
                 self._prune_over(charges.FINISHED, share),
                 self._prune_over(charges.LOGS, share),
             )
-            rest = min(*rules, self._prune_ledger())
+            rest = min(*rules, self._prune_ledger(), self._drop_environments())
             if rest > 0 or share.is_over():
                 self.alarm.set(time.monotonic() + rest)
                 return
@@ -85,6 +85,12 @@ class Retention(Worker):
                 prune(store, id, share)
             break
         return rest
+
+    def _drop_environments(self) -> float:
+        kept_for = self._config.rerun
+        oldest = self._store.recipes.drop_environments(time.time() - kept_for, _BATCH)
+        due = (kept_for or _SPARED_SECONDS) if oldest is None else oldest + kept_for - time.time()
+        return min(due, _SPARED_SECONDS)
 
     def _prune_ledger(self) -> float:
         has_pruned = self._store.ledger.prune(time.time() - LEDGER_SECONDS, self._config.usage_records, 8 * _BATCH)

@@ -25,12 +25,13 @@ class Room:
             raise refusal("Unavailable", f"nothing was changed, because the disk is full: {left}; {PRUNE}")
         if by_admin:
             return
-        stored = self._store.charges.by_user(charges.STORED)
-        for whose, size, key, cap in (
-            ("your", stored[uid], "max_size_per_user", config.max_size_per_user),
-            ("all", sum(stored.values()), "max_size", config.max_size),
+        for whose, owner, key, cap in (
+            ("your", uid, "max_size_per_user", config.max_size_per_user),
+            ("all", None, "max_size", config.max_size),
         ):
-            if size > cap:
+            stored = self._store.charges.by_user(charges.STORED)
+            excess = (sum(stored.values()) if owner is None else stored[owner]) - cap
+            if excess > 0 and self._store.recipes.make_room(excess, owner) > 0:
                 raise refusal(
                     "LimitExceeded", f"{whose} jobs would take more than store.{key}, {format_size(cap)}; {PRUNE}"
                 )

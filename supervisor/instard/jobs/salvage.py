@@ -70,6 +70,7 @@ def recover(store: Store, jobs: Jobs, report: Report) -> bool:
         gpus=len(gpu_keys),
         service=None if report.index is None else report.log,
         service_index=report.index,
+        run=ids.run_number_of(report.id),
     )
     run = Run(ids.run_number_of(report.id), report.boot, tree, [] if report.exit else gpu_keys, launched=True)
     record = Record(job, run, bars_downgrade=run.number > 1)

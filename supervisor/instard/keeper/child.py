@@ -58,7 +58,7 @@ def become(gate: int, launch_file: int, cgroups: list[int], stdio: list[int]) ->
         program, user, (nice, nice_is_chosen, rlimits), place, take_terminal = marshal.loads(data)
         argv, env, names_itself = program
         uid, gid, groups, account = user
-        umask, cwd, follows_pwd, outputs = place
+        umask, cwd, follows_pwd, outputs, truncation = place
         passed = len(stdio)
         if passed > 3:
             # Our descriptors move above the numbers that `stdio` will take, or dup2 could overwrite one of them.
@@ -90,7 +90,7 @@ def become(gate: int, launch_file: int, cgroups: list[int], stdio: list[int]) ->
             env["OLDPWD"], env["PWD"] = env["PWD"], cwd
         for target, path, name in outputs:
             step, detail = "open", f"{path} for its {name}"
-            _redirect(path, target)
+            _redirect(path, target, truncation)
         # This is last, since a small limit on files or memory would fail the other steps.
         step, detail = "set", "its resource limits"
         for number, pair in limits:
@@ -174,13 +174,13 @@ def _is_here(path: str) -> bool:
         return False
 
 
-def _redirect(path: str | None, target: int) -> None:
+def _redirect(path: str | None, target: int, truncation: int) -> None:
     """With no path, it goes where stdout does."""
     if path is None:
         os.dup2(1, target)
         return
     # Appending keeps two names for one file from overwriting each other.
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND | os.O_NOCTTY
+    flags = os.O_WRONLY | os.O_CREAT | truncation | os.O_APPEND | os.O_NOCTTY
     os.dup2(os.open(path, flags, 0o666), target)
 
 

@@ -126,7 +126,7 @@ class Forker:
             (launch["argv"], env, "_" in in_step),
             (launch["uid"], launch.get("gid"), launch.get("groups"), account),
             (launch["nice"], not launch.get("nice_is_inherited"), rlimits.changes(launch, self._own_rlimits)),
-            (launch["umask"], launch["cwd"], "PWD" in in_step, outputs),
+            (launch["umask"], launch["cwd"], "PWD" in in_step, outputs, 0 if launch.get("append") else os.O_TRUNC),
             termios.TIOCSCTTY if launch.get("terminal") else 0,
         )
 

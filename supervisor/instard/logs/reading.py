@@ -18,6 +18,7 @@ class Source(Struct):
     is_finished: bool
     can_grow: bool = True
     start: int = 0
+    stop: int | None = None  # Where the wanted run ends, if another has followed it.
     number: int | None = None
     index: int | None = None
     end: int = 0  # How far it is known to have been written.
@@ -36,10 +37,12 @@ class Reading:
             return
         # Without follow, a job that writes faster than the caller reads must not keep it for ever.
         progress.update(offset=source.start, skip=0, lines=None, end=None if request.follow else log.end())
+        if source.stop is not None:
+            progress["end"] = source.stop
         if request.cursor is not None:
             self._resume(request.cursor)
         elif request.tail is not None:
-            entries, whole_to = log.before(log.end(), 1)
+            entries, whole_to = log.before(log.end() if source.stop is None else source.stop, 1)
             progress.update(offset=entries[0].end if entries else whole_to, lines=request.tail or None, is_last=True)
         elif request.since_at is not None:
             first, _, _ = log.after(log.oldest, 1)
@@ -57,7 +60,8 @@ class Reading:
         source, request = self._source, self._request
         is_theirs = source.number in (None, entry.number) and source.index in (None, entry.index)
         is_in_time = entry.at >= (request.since_at or 0) and not self._is_too_late(entry)
-        return is_theirs and request.stream in ("both", STREAMS[entry.stream]) and is_in_time
+        is_of_the_run = source.start <= entry.start and (source.stop is None or entry.start < source.stop)
+        return is_theirs and is_of_the_run and request.stream in ("both", STREAMS[entry.stream]) and is_in_time
 
     def _is_too_late(self, entry: Entry) -> bool:
         return self._request.until_at is not None and entry.at > self._request.until_at

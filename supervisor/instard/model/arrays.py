@@ -3,12 +3,13 @@
 import functools
 import itertools
 import re
+from collections.abc import Iterator
 
 import msgspec
 
-from instar.messages import ACTIVE_STATES, ArraySummary, Usage
+from instar.messages import ACTIVE_STATES, ArraySummary, Job, Usage
 from instard.errors import refusal
-from instard.model import events, starting, stopping
+from instard.model import events, stopping, waiting
 from instard.model.effects import CancelUnstarted, TellMembers
 from instard.model.job import Record
 from instard.model.states import move
@@ -16,6 +17,7 @@ from instard.model.transition import Transition
 
 _CATCH_UP_SECONDS = 1.0  # A stop goes to the tasks in slices, and a crash can cut that short.
 MAX_TASKS = 1_000_000
+_BUCKETS = {"starting": "running", "stopping": "running", "ready": "queued", "deferred": "queued"}
 _SUMMED = ("cpu_seconds", "memory_bytes", "cache_bytes", "read_bytes", "write_bytes", "oom_kills")
 
 
@@ -52,6 +54,13 @@ def index_at(summary: ArraySummary, position: int) -> int:
     raise IndexError(position)
 
 
+def indices_between(summary: ArraySummary, first: int, end: int) -> Iterator[int]:
+    """Those at these positions."""
+    for span in ranges(summary.indices):
+        yield from span[max(first, 0) : max(end, 0)]
+        first, end = first - len(span), end - len(span)
+
+
 def task_of(array: Record, index: int) -> Record | None:
     """A task that has no record of its own: queued, or cancelled with its array."""
     job = array.job
@@ -78,6 +87,7 @@ def task_of(array: Record, index: int) -> Record | None:
         exit_code=None,
         signal=None,
         processes=None,
+        held_by=None,
     )
     if array.stop:
         move(task, "cancelled", array.stop.reason)
@@ -96,17 +106,30 @@ def take_next(array: Record) -> Record:
 
 def bucket(state: str) -> str:
     """The state under which an array counts a task."""
-    return "running" if state in ("starting", "stopping") else state
+    return _BUCKETS.get(state, state)
+
+
+def standing(task: Record) -> str:
+    """Its bucket, or else ready or deferred if it is queued with a record of its own."""
+    if task.is_set_back and task.job.state == "queued":
+        return "deferred" if task.is_deferred else "ready"
+    return bucket(task.job.state)
+
+
+def untouched(array: Record) -> int:
+    """How many of its tasks are queued and have no record."""
+    assert array.job.array
+    return array.job.array.counts.get("queued", 0) - array.ready_tasks - array.deferred_tasks
 
 
 def quota(array: Record) -> int:
     """How many of its tasks may start now."""
     summary = array.job.array
     assert summary
-    if array.suspension:
+    if array.suspension or array.stop:
         return 0
     active = summary.counts.get("running", 0) + summary.counts.get("suspended", 0)
-    return min(summary.limit - active, summary.counts.get("queued", 0))
+    return min(summary.limit - active, summary.counts.get("queued", 0) - array.deferred_tasks)
 
 
 def _recount(array: Record, before: str, after: str, tasks: int) -> None:
@@ -123,14 +146,25 @@ def task_moved(transition: Transition, event: events.TaskMoved) -> None:
     array, job, task = transition.record, transition.record.job, event.task.job
     assert task.array_index is not None
     _recount(array, bucket(event.before), bucket(task.state), 1)
+    for place, change in ((event.before, -1), (standing(event.task), 1)):
+        array.ready_tasks += change * (place == "ready")
+        array.deferred_tasks += change * (place == "deferred")
+    if event.ended:
+        _add_run(job, event.ended)
+        if event.task.turn and not untouched(array):  # Or a task could keep the array's place for ever.
+            array.turn = max(array.turn or 0, event.task.turn)
     if not event.task.is_finished:
         return
-    add_usage(job.usage, task.usage)
-    job.killed_leftovers += task.killed_leftovers
-    if task.dropped_output_bytes:
-        job.dropped_output_bytes = (job.dropped_output_bytes or 0) + task.dropped_output_bytes
+    _add_run(job, task)
     if task.state != "succeeded" and (array.worst is None or task.array_index < array.worst[0]):
         array.worst = (task.array_index, task.state, task.exit_code, task.signal)
+
+
+def _add_run(array: Job, task: Job) -> None:
+    add_usage(array.usage, task.usage)
+    array.killed_leftovers += task.killed_leftovers
+    if task.dropped_output_bytes:
+        array.dropped_output_bytes = (array.dropped_output_bytes or 0) + task.dropped_output_bytes
 
 
 def add_usage(total: Usage, task: Usage) -> None:
@@ -147,7 +181,7 @@ def cancel(transition: Transition, event: events.AskStop) -> None:
     assert array.job.array
     array.stop = array.stop or stopping.stop_from(event, transition.now)
     array.suspension = None
-    if unstarted := array.job.array.counts.get("queued", 0):
+    if unstarted := untouched(array):
         _recount(array, "queued", "cancelled", unstarted)
         transition.do(CancelUnstarted(unstarted))
     if event.tasks_too:
@@ -163,7 +197,7 @@ def resume(transition: Transition, event: events.Resume) -> None:
 def settle(transition: Transition, event: events.Tick) -> None:
     """An array's own state follows from its tasks'."""
     array, job, now = transition.record, transition.record.job, transition.now
-    if stop := starting.unmet_dependency(transition):
+    if stop := waiting.review(transition):
         cancel(transition, stop)
     assert job.array
     counts = job.array.counts
@@ -184,7 +218,7 @@ def settle(transition: Transition, event: events.Tick) -> None:
 
 def _finish(transition: Transition, counts: dict[str, int]) -> None:
     array, job = transition.record, transition.record.job
-    job.finished_at, array.suspension = transition.now.wall, None
+    job.finished_at, job.held_by, array.suspension = transition.now.wall, None, None
     most_first = sorted(counts, key=lambda state: -counts[state])
     summary = ", ".join(f"{counts[state]} {state}" for state in most_first)
     if array.stop and "cancelled" in counts:

@@ -64,6 +64,7 @@ class KeepRun(Change, frozen=True):
     """A run has ended, and another follows. `record` is the job as it would have finished."""
 
     record: Record
+    cause: str  # retry, requeue or preemption.
 
 
 class Look(Change, frozen=True):

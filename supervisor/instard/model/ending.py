@@ -122,8 +122,8 @@ def finish_after_epilog(transition: Transition, event: events.Tick) -> None:
         return
     if record.run.launched:
         transition.do(Forget(child_of(record)))
-    if record.runs_again:
-        _queue_again(transition)
+    if cause := outcome.cause_of_next_run(record, transition.now.boot):
+        _queue_again(transition, cause)
     else:
         finish(transition)
 
@@ -131,22 +131,27 @@ def finish_after_epilog(transition: Transition, event: events.Tick) -> None:
 def finish(transition: Transition) -> None:
     job = transition.record.job
     outcome.conclude(transition.record, transition.now)
+    job.held_by = None
     transition.do(Say("debug", f"job {job.id} {job.state}: {job.reason}"))
 
 
-def _queue_again(transition: Transition) -> None:
-    record = transition.record
+def _queue_again(transition: Transition, cause: str) -> None:
+    record, now = transition.record, transition.now
     ended = copy.deepcopy(record)
-    outcome.conclude(ended, transition.now)
-    ended.job.elapsed_seconds = ended.elapsed(transition.now)
-    transition.do(KeepRun(ended))
-    transition.move("queued", None)
+    outcome.conclude(ended, now)
+    ended.job.elapsed_seconds = ended.elapsed(now)
+    transition.do(KeepRun(ended, cause))
+    transition.move("queued", outcome.describe_run(ended))
+    if cause == "retry":
+        record.retries_used += 1
+        record.retry_at = now.boot, now.mono + record.job.retry_delay_seconds
     _clear_run(record)
 
 
 def _clear_run(record: Record) -> None:
     job = record.job
     record.run = Run(record.run.number + 1)
-    record.stop, record.runs_again, record.self_suspended = None, False, 0.0
+    job.run, record.is_set_back = record.run.number, record.kind == "task"
+    record.stop, record.runs_again, record.was_preempted, record.self_suspended = None, False, False, 0.0
     job.pid = job.cgroup = job.started_at = job.dropped_output_bytes = None
     job.usage, job.gpu_devices, job.suspended_seconds, job.killed_leftovers = Usage(), [], 0.0, 0

@@ -4,7 +4,7 @@ import signal as signals
 
 from msgspec import Struct, field
 
-from instar.messages import Limits, Usage
+from instar.messages import Job, Limits, Usage
 from instard.model.job import Exit, Failure, Record, Suspension
 
 
@@ -27,6 +27,7 @@ class Start(Event, frozen=True):
     gpu_devices: list[str] = []
     gpu_env: dict[str, str] = {}
     oom_before: int | None = None
+    overtook: int | None = None
 
 
 class Refuse(Event, frozen=True):
@@ -51,17 +52,30 @@ class AskStop(Event, frozen=True):
     tasks_too: bool = True  # Otherwise the sender tells an array's started tasks itself.
 
 
+class Hold(Event, frozen=True):
+    user: str
+    by_admin: bool
+
+
+class Unhold(Event, frozen=True):
+    pass
+
+
 class Requeue(Event, frozen=True):
     """Stop this run, and queue the job for another."""
 
     reason: str
     grace: float
+    turn: float | None = None  # By default it keeps its place in the queue.
+    hold: Hold | None = None
+    is_preemption: bool = False
 
 
 class Amend(Event, frozen=True):
     limits: Limits
     time_seconds: float | None
     priority: int
+    array_limit: int | None = None
 
 
 class Suspend(Event, frozen=True):
@@ -168,4 +182,5 @@ class TaskMoved(Event, frozen=True):
     """For an array, which counts its tasks by their states."""
 
     task: Record
-    before: str
+    before: str  # As `arrays.standing` gave it.
+    ended: Job | None = None  # The run that has just ended, if another follows.

@@ -6,7 +6,7 @@ import os
 from instar._units import format_duration
 from instar.messages import HookResult
 from instard.backend import Leader
-from instard.model import events, outcome
+from instard.model import events, outcome, states
 from instard.model.effects import AskReport, CountHook, Forget, KillHook, LaunchHook, Say
 from instard.model.ids import hook_id
 from instard.model.job import Chain
@@ -35,8 +35,12 @@ def _start(transition: Transition, event: str, hooks: list[tuple[list[str], floa
 
 def _launch(transition: Transition, chain: Chain) -> None:
     shown = copy.deepcopy(transition.record)
-    if chain.event == "epilog":  # It sees how the job ends.
+    if chain.event == "epilog":  # It sees how the run ends, and the job as finished only if that is its last.
+        runs_again = outcome.cause_of_next_run(shown, transition.now.boot)
         outcome.conclude(shown, transition.now)
+        if runs_again:
+            states.declare(shown.job, "queued", outcome.describe_run(shown))
+            shown.job.finished_at = None
     transition.do(LaunchHook(chain, shown.job))
     transition.wake_by(chain.deadline)
 

@@ -39,6 +39,22 @@ class Spec(Struct, omit_defaults=True):
     shell_managed: list[str] = field(default_factory=list, name="in_step")
     shared_env: str | None = None  # In the store, this digest stands for a large `env`.
     by_user: bool = False  # No admin submitted it, so its log counts towards a cap.
+    script: bytes | None = None
+    chosen_env: list[str] = []  # The variables that were set for it, and not inherited.
+    patterns: tuple[str | None, str | None] | None = None  # Its output and error, before %j and %a are filled in.
+
+
+class Recipe(Struct, omit_defaults=True):
+    """The fields of a `Spec` that outlive the job, for `rerun`."""
+
+    umask: int = 0o022
+    nice: int = 0
+    nice_is_inherited: bool = False
+    stdin: bool = False
+    terminal: tuple[int, int] | None = None
+    script: bytes | None = None
+    chosen_env: list[str] = []
+    patterns: tuple[str | None, str | None] | None = None
 
 
 class Stop(Struct, omit_defaults=True):
@@ -127,6 +143,7 @@ class Run(Struct, omit_defaults=True):
     log_start: int = 0  # Where an instance's output starts in its service's log.
     probe: str | None = None  # The address of an instance's own socket.
     oom_before: int | None = None  # The OOM kills that a step's job had counted when the step began.
+    overtook: int | None = None  # The job that was first in line when this one was backfilled.
 
 
 class Record(Struct, omit_defaults=True):
@@ -135,7 +152,15 @@ class Record(Struct, omit_defaults=True):
     wake: float | None = None  # When to look at it again.
     is_waiting: bool = False  # It waits for other jobs.
     stop: Stop | None = None
-    runs_again: bool = False  # The stop ends this run, and not the job.
+    awaits_begin: bool = False
+    retry_at: tuple[str, float] | None = None  # The boot and the time in which its retry delay ends.
+    held_by_admin: bool = False
+    runs_again: bool = False  # It was requeued or preempted, so the stop ends this run, and not the job.
+    was_preempted: bool = False
+    is_cancelled: bool = False  # Whatever this run ends as, no other follows.
+    retries_used: int = 0
+    turn: float | None = None  # Its place in the queue, once `requeue` has sent it to the back.
+    is_set_back: bool = False  # A task that was held or has run, and is queued with a record of its own.
     bars_downgrade: bool = False  # A release with a lower `READER` would run it wrongly.
     log_end: int = 0  # The offset that its own log had reached at the last report.
     log_size: int = 0  # How much of that was kept.
@@ -149,6 +174,9 @@ class Record(Struct, omit_defaults=True):
     ballots: list[Ballot] = []  # The last few that have closed.
 
     position: int = 0  # How far an array has come through its indices.
+    ready_tasks: int = 0  # Of its tasks that are set back, those that wait only for room,
+    deferred_tasks: int = 0  # and the others.
+    has_sweep: bool = False
     worst: tuple[int, str, int | None, int | None] | None = None  # An array's first failure.
     began: tuple[str, float] | None = None  # The boot and the time in which an array's first task started.
 
@@ -177,6 +205,11 @@ class Record(Struct, omit_defaults=True):
         return self.job.finished_at is not None
 
     @property
+    def is_deferred(self) -> bool:
+        """Whether it waits for anything but room."""
+        return self.is_waiting or self.awaits_begin or self.retry_at is not None or self.job.held_by is not None
+
+    @property
     def is_ending(self) -> bool:
         return self.stop is not None or self.run.exit is not None
 
@@ -189,6 +222,12 @@ class Record(Struct, omit_defaults=True):
         if suspension and suspension.frozen is not None:
             return None if suspension.allowance is None else end + suspension.allowance
         return end
+
+    @property
+    def wall_seconds(self) -> float:
+        """Of a run that has ended, with its suspensions. Nobody knows when a lost one ended."""
+        run = self.run
+        return max(run.exit.mono - run.started, 0) if run.exit and run.started and self.job.state != "lost" else 0
 
     def elapsed(self, now: Now) -> float | None:
         """How long it has run, without its suspensions. None if that cannot be known."""

@@ -7,11 +7,13 @@ event is followed by ticks, until the phase stays the same. An event that has no
 from collections.abc import Callable
 from enum import StrEnum
 
+import msgspec
+
 from instar.messages import HookResult
-from instard.model import arrays, ending, hooks, starting, stopping, suspension
+from instard.model import arrays, ending, hooks, starting, stopping, suspension, waiting
 from instard.model import events as on
 from instard.model.clock import AT_ONCE, Now
-from instard.model.effects import Effect, Tell, Wake
+from instard.model.effects import Effect, KeepRun, Tell, Wake
 from instard.model.job import Chain, Record
 from instard.model.table import Cell, Row, Table
 from instard.model.transition import Surroundings, Transition
@@ -20,7 +22,7 @@ _TICK = on.Tick()
 
 
 class Phase(StrEnum):
-    WAITING = "waiting"  # It waits for other jobs.
+    WAITING = "waiting"  # It is held, or waits for other jobs or for a time.
     QUEUED = "queued"  # It waits for room.
     PROLOG = "prolog"
     PLACED = "placed"  # It has its room. Only a part stays here, until its Release.
@@ -41,7 +43,7 @@ def phase_of(record: Record) -> Phase:
     if job.array:
         return Phase.ARRAY
     if job.state == "queued":
-        return Phase.WAITING if record.is_waiting else Phase.QUEUED
+        return Phase.WAITING if record.is_deferred else Phase.QUEUED
     if run.epilog_begun:
         return Phase.EPILOG
     if run.exit:
@@ -62,7 +64,7 @@ def handle(
     """
     if record.is_finished:
         return None
-    transition, before = Transition(record, now, surroundings), record.job.state
+    transition, before = Transition(record, now, surroundings), arrays.standing(record)
     if not isinstance(event, on.Tick) and not TABLE.fire(record, event, transition):
         return None
     if ticks:
@@ -79,10 +81,12 @@ def _wrap_up(transition: Transition, before: str) -> None:
     if record.is_finished and job.elapsed_seconds is None:
         job.elapsed_seconds = record.elapsed(transition.now)
     is_first_run_under_way = job.pid and record.run.number == 1 and not record.runs_again
-    if record.is_finished or is_first_run_under_way:
+    needs_us_to_the_end = job.retries or job.preemptible or job.script or job.warn_to != "main"
+    if record.is_finished or (is_first_run_under_way and not needs_us_to_the_end):
         record.bars_downgrade = False
-    if job.parent and record.kind == "task" and arrays.bucket(before) != arrays.bucket(job.state):
-        transition.do(Tell(job.parent, on.TaskMoved(record, before)))
+    if job.parent and record.kind == "task" and before != arrays.standing(record):
+        ended = next((each.record.job for each in transition.effects if isinstance(each, KeepRun)), None)
+        transition.do(Tell(job.parent, on.TaskMoved(record, before, ended)))
     if job.parent and record.kind == "step" and record.is_finished:
         transition.do(Wake(job.parent))
 
@@ -94,7 +98,14 @@ def _nothing(transition: Transition, event: on.Event) -> None:
 def _amend(transition: Transition, event: on.Amend) -> None:
     job = transition.record.job
     job.limits, job.time_seconds, job.priority = event.limits, event.time_seconds, event.priority
+    if job.array and event.array_limit:
+        job.array = msgspec.structs.replace(job.array, limit=event.array_limit)
     transition.announce()
+
+
+def _review_waits(transition: Transition, event: on.Tick) -> None:
+    if stop := waiting.review(transition):
+        starting.cancel(transition, stop)
 
 
 def _run(transition: Transition, event: on.Tick) -> None:
@@ -157,12 +168,15 @@ TABLE = Table(
     phase_of,
     {
         Phase.WAITING: {
-            on.Tick: Cell(starting.review_waits, Phase.QUEUED, Phase.FINISHED),
+            on.Tick: Cell(_review_waits, Phase.QUEUED, Phase.FINISHED),
+            on.Hold: Cell(waiting.hold),
+            on.Unhold: Cell(waiting.unhold, Phase.QUEUED),
             on.AskStop: Cell(starting.cancel, Phase.FINISHED),
             on.Amend: Cell(_amend),
         },
         Phase.QUEUED: {
             on.Start: Cell(starting.start, Phase.PROLOG, Phase.PLACED),
+            on.Hold: Cell(waiting.hold, Phase.WAITING),
             on.Refuse: Cell(starting.refuse, Phase.FINISHED),
             on.AskStop: Cell(starting.cancel, Phase.FINISHED),
             on.Amend: Cell(_amend),
@@ -174,6 +188,7 @@ TABLE = Table(
             on.HookMissing: Cell(_hook_missing, Phase.SWEEPING),
             on.Release: Cell(starting.release),
             on.AskStop: Cell(stopping.ask),
+            on.Requeue: Cell(stopping.requeue),
         },
         Phase.PLACED: {
             **_SUSPENDING,
@@ -181,6 +196,7 @@ TABLE = Table(
             on.Missing: Cell(_nothing),
             on.Release: Cell(starting.release),
             on.AskStop: Cell(stopping.ask),
+            on.Requeue: Cell(stopping.requeue),
         },
         Phase.LAUNCHING: {
             **_SUSPENDING,
@@ -217,9 +233,11 @@ TABLE = Table(
             on.Seen: Cell(stopping.name_survivors),
             on.GroupFailed: Cell(ending.group_failed),
             on.AskStop: Cell(stopping.ask),
+            on.Requeue: Cell(stopping.requeue),
         },
         Phase.SWEEPING: {
             **_AFTER_THE_EXIT,
+            on.Requeue: Cell(stopping.requeue),
             on.Tick: _tick(ending.sweep),
             on.Seen: Cell(ending.seen, Phase.MEASURED),
             on.Thawed: Cell(ending.await_steps),
@@ -228,17 +246,20 @@ TABLE = Table(
         },
         Phase.MEASURED: {
             **_AFTER_THE_EXIT,
+            on.Requeue: Cell(stopping.requeue),
             on.Tick: _tick(ending.clean_up),
             on.Removed: Cell(ending.removed, Phase.EPILOG),
             on.GroupFailed: Cell(ending.group_failed),
         },
         Phase.EPILOG: {
             **_AFTER_THE_EXIT,
-            on.Tick: _tick(ending.finish_after_epilog, Phase.FINISHED, Phase.QUEUED),
+            on.Tick: _tick(ending.finish_after_epilog, Phase.FINISHED, Phase.QUEUED, Phase.WAITING),
         },
         Phase.FINISHED: {},
         Phase.ARRAY: {
             on.Tick: Cell(arrays.settle, Phase.FINISHED),
+            on.Hold: Cell(waiting.hold),
+            on.Unhold: Cell(waiting.unhold),
             on.TaskMoved: Cell(arrays.task_moved),
             on.Suspend: Cell(suspension.suspend),
             on.Resume: Cell(arrays.resume),

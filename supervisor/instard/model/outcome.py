@@ -11,6 +11,7 @@ from instard.model.clock import Now
 from instard.model.job import Exit, Record
 from instard.model.states import move
 
+_RETRIED = ("failed", "oom", "lost")
 _HALT_LEAD_SECONDS = 2.0  # A job may get its SIGTERM before the keeper does.
 _HALT_SECONDS = 1800.0  # systemd forces a reboot or a power-off after this long.
 
@@ -45,6 +46,18 @@ def judge(record: Record, boot: str) -> tuple[str, str]:
     return "failed" if code else "succeeded", f"exited with status {code}"
 
 
+def cause_of_next_run(record: Record, boot: str) -> str | None:
+    """For a run that has ended. None if it is the last."""
+    if record.is_cancelled or not (record.runs_again or record.job.retries):
+        return None
+    state, _ = judge(record, boot)
+    if record.runs_again and record.was_preempted:
+        return None if state == "succeeded" else "preemption"  # It may have finished before the signal came.
+    if record.runs_again:
+        return "requeue"
+    return "retry" if state in _RETRIED and record.retries_used < record.job.retries else None
+
+
 def _shortage(record: Record) -> str:
     """A run that the first release measured has no `shortage`."""
     limit = record.job.limits.memory_bytes
@@ -66,6 +79,15 @@ def conclude(record: Record, now: Now) -> None:
     elif run.exit and run.exit.status is not None:
         code = os.waitstatus_to_exitcode(run.exit.status)
         job.exit_code, job.signal = (code, None) if code >= 0 else (None, -code)
+
+
+def describe_run(ended: Record) -> str:
+    job = ended.job
+    return (
+        f"run {ended.run.number} was {job.reason}"
+        if job.state == "cancelled"
+        else f"run {ended.run.number} {job.state}: {job.reason}"
+    )
 
 
 def final_usage(measured: Usage, record: Record) -> Usage:

@@ -13,24 +13,6 @@ _NEVER_RELEASED = events.AskStop("cancelled", "it was never released; its other 
 _NEWER_KEEPER = "a newer keeper; if that lasts, see the daemon's log and reconfigure"
 
 
-def unmet_dependency(transition: Transition) -> events.AskStop | None:
-    """Ends the wait for other jobs if it is over. Returns the stop for a job whose wait is in vain."""
-    record, waits = transition.record, transition.surroundings.waits
-    if not record.is_waiting:
-        return None
-    for id in record.job.after_ok:
-        if waits.get(id) not in (None, "succeeded"):
-            return events.AskStop("cancelled", f"cancelled, as job {id} ended as {waits[id]}", 0)
-    if waits and all(waits.values()):
-        record.is_waiting = False
-    return None
-
-
-def review_waits(transition: Transition, event: events.Tick) -> None:
-    if stop := unmet_dependency(transition):
-        cancel(transition, stop)
-
-
 def cancel(transition: Transition, event: events.AskStop) -> None:
     transition.record.stop = stopping.stop_from(event, transition.now)
     ending.finish(transition)
@@ -47,7 +29,7 @@ def start(transition: Transition, event: events.Start) -> None:
     transition.move("starting", None)
     run.boot, run.tree, job.cgroup = transition.now.boot, event.tree, event.cgroup
     run.gpu_keys, run.gpu_env, job.gpu_devices = event.gpu_keys, event.gpu_env, event.gpu_devices
-    run.oom_before = event.oom_before
+    run.oom_before, run.overtook, record.is_set_back = event.oom_before, event.overtook, False
     job.limits.denied_devices = event.denied_devices
     job.rlimits = event.rlimits
     if run.number == 1 or record.kind == "step":  # A later run finds them filled in.
@@ -101,8 +83,8 @@ def why_keeper_is_too_old(record: Record, abilities: Collection[str] | None) -> 
         return None
     if record.job.rlimits and "rlimits" not in abilities:
         return f"its rlimits need {_NEWER_KEEPER}"
-    if record.run.number > 1 and "runs" not in abilities:
-        return f"a later run needs {_NEWER_KEEPER}"
+    if (record.run.number > 1 or record.job.append) and "append" not in abilities:
+        return f"appending, as a later run does, needs {_NEWER_KEEPER}"
     return None
 
 

@@ -7,14 +7,14 @@ STARTED_STATES = ("starting", "running", "suspended", "stopping")
 
 JOB_MOVES: dict[str, tuple[str, ...]] = {
     "queued": ("starting", "cancelled", "failed"),
-    "starting": ("running", "stopping", "failed", "oom", "lost"),
-    "running": ("suspended", "stopping", "succeeded", "failed", "timeout", "oom", "lost"),
+    "starting": ("running", "stopping", "queued", "failed", "oom", "lost"),
+    "running": ("suspended", "stopping", "queued", "succeeded", "failed", "timeout", "oom", "lost"),
     "suspended": ("running", "stopping"),
     "stopping": ("queued", *FINAL_STATES),
 }
 # An array is running from the start of its first task, and ends as its worst task did.
 ARRAY_MOVES: dict[str, tuple[str, ...]] = {
-    "queued": ("running", "suspended", "cancelled"),
+    "queued": ("running", "suspended", "stopping", "cancelled"),
     "running": ("suspended", "stopping", *FINAL_STATES),
     "suspended": ("queued", "running", "stopping", *FINAL_STATES),
     "stopping": FINAL_STATES,
@@ -30,6 +30,6 @@ def move(job: Job, state: str, reason: str | None) -> None:
 
 
 def declare(job: Job, state: str, reason: str | None) -> None:
-    """For a record that stands in for a bad one, and has no past to move from."""
+    """For a copy that is only shown, or a record that stands in for a bad one. Neither has a past to move from."""
     job.state = state
     job.reason = reason

@@ -1,8 +1,7 @@
 """Time limits and stops: the stop signal once, then the grace, then SIGKILL until nothing is left."""
 
 from instar._units import format_duration
-from instard.errors import refusal
-from instard.model import events, suspension
+from instard.model import events, suspension, waiting
 from instard.model.clock import Now
 from instard.model.effects import AskReport, Kill, Look, TellMembers, Terminate, Warn
 from instard.model.ids import child_of
@@ -33,6 +32,7 @@ def is_overdue(record: Record, now: Now, grace: float) -> bool:
 
 def ask(transition: Transition, event: events.AskStop) -> None:
     record, now = transition.record, transition.now
+    record.is_cancelled |= event.final_state == "cancelled"
     if record.stop:
         spent = 0 if record.stop.signalled is None else now.mono - record.stop.signalled
         record.stop.grace = min(record.stop.grace, spent + event.grace)
@@ -49,12 +49,22 @@ def ask(transition: Transition, event: events.AskStop) -> None:
 
 
 def requeue(transition: Transition, event: events.Requeue) -> None:
+    """A run that is ending already goes on as it is."""
     record = transition.record
-    if record.kind != "job" or record.job.nodes:
-        raise refusal("InvalidRequest", f"only a plain job can run again, and {record.job.id} is not one")
-    if record.stop is None:
+    if is_cancelled(record):
+        return
+    if not record.is_ending:
         ask(transition, events.AskStop("cancelled", event.reason, event.grace))
-        record.runs_again = record.bars_downgrade = True
+    record.is_cancelled, record.runs_again, record.bars_downgrade = False, True, True
+    record.was_preempted, record.turn = event.is_preemption, event.turn or record.turn
+    if event.hold:
+        waiting.hold(transition, event.hold)
+
+
+def is_cancelled(record: Record) -> bool:
+    """The first release records only the stop."""
+    has_such_stop = record.stop is not None and record.stop.final_state == "cancelled" and not record.runs_again
+    return record.is_cancelled or has_such_stop
 
 
 def stop_steps(transition: Transition, grace: float) -> None:

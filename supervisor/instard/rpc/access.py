@@ -49,6 +49,14 @@ def uid_named(name: str) -> int:
         raise ValueError(f"there is no user {name!r}") from None
 
 
+def uid_to_run_as(user: str | None) -> int:
+    """For a service or a schedule. Raises ValueError."""
+    uid = os.geteuid() if user is None else uid_named(user)
+    if os.geteuid() not in (0, uid):
+        raise ValueError(f"only a daemon that runs as root can run it as {user}")
+    return uid
+
+
 def check_access(access: Access, document: Document) -> None:
     for key in ("users", "admins"):
         for name in getattr(access, key):

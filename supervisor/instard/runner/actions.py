@@ -56,7 +56,7 @@ class Runner:
             case effects.KillHook(leader):
                 kill_session(leader)
             case effects.Warn(signum):
-                self.groups.signal_quietly(record, signum)
+                self.groups.warn(record, signum)
             case effects.CountLaunch(result):
                 self._launched.inc(result)
             case effects.CountHook(event, outcome):

@@ -71,6 +71,12 @@ class Groups:
         with contextlib.suppress(PermissionError):  # It has changed to another user.
             self.signal(record, signum)
 
+    def warn(self, record: Record, signum: int) -> None:
+        targets = self._store.jobs.steps(record) if record.job.warn_to == "steps" else [record]
+        for target in targets:
+            with contextlib.suppress(OSError):  # It has changed to another user, or its cgroup has just gone.
+                self.signal(target, signum, everyone=record.job.warn_to == "all")
+
     def terminate(self, record: Record) -> None:
         """Its steps are left out. They are stopped by themselves, and must not get SIGTERM twice."""
         stop = record.stop

@@ -20,6 +20,7 @@ from instard.model.starting import why_keeper_is_too_old
 from instard.runner import limits, rlimits
 from instard.runner.groups import Groups
 from instard.runner.keeper import Keeper
+from instard.runner.scripts import Scripts
 from instard.store import Store
 
 _PATIENCE_SECONDS = 0.02  # For a job that nobody is attached to: if it ends so soon, one report tells all.
@@ -27,7 +28,10 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Launches:
-    def __init__(self, config: Jobs, store: Store, groups: Groups, gpus: GpuPool, keeper: Keeper) -> None:
+    def __init__(
+        self, config: Jobs, store: Store, groups: Groups, gpus: GpuPool, keeper: Keeper, scripts: Scripts
+    ) -> None:
+        self.scripts = scripts
         self._config = config
         self._store = store
         self._groups = groups
@@ -40,7 +44,12 @@ class Launches:
         """Returns the problem if the run must fail, and otherwise None."""
         if why_keeper_is_too_old(record, self._keeper.abilities):
             return None  # The keeper is about to be upgraded. The new link shows this run missing, and it is sent then.
-        launch = self._describe(record, self._store.specs.get(record))
+        spec = self._store.specs.get(record)
+        try:
+            command = self.scripts.command(record.job, spec.script) if spec.script else record.job.command
+        except OSError as error:
+            return f"cannot copy its script to {self.scripts.folder}: {cause(error)}"
+        launch = self._describe(record, spec, command)
         try:
             cgroups = self._make_group(record)
         except CallError as error:
@@ -59,17 +68,18 @@ class Launches:
         self._gpus.require_enforceable(record.job.gpus, support)
         return group.create(record.job.limits)
 
-    def _describe(self, record: Record, spec: Spec) -> dict[str, Any]:
+    def _describe(self, record: Record, spec: Spec, command: list[str]) -> dict[str, Any]:
         job, run = record.job, record.run
         wrapper = [] if job.service else self._config.wrapper or []
         groups = self._own_groups.get(job.uid, {}) if spec.gid is None else {"gid": spec.gid, "groups": spec.groups}
         return {
             "id": ids.child_of(record),
-            "argv": [*wrapper, *(map(_native, job.command) if "\0" in "".join(job.command) else job.command)],
+            "argv": [*wrapper, *(map(_native, command) if "\0" in "".join(command) else command)],
             "env": {_native(name): _native(value) for name, value in _environment(record, spec).items()},
             "cwd": job.cwd and _native(job.cwd),
             "output": job.output and _native(job.output),
             "error": job.error and _native(job.error),
+            "append": job.append or (run.number > 1 and record.kind != "step"),
             "uid": job.uid,
             "note": _encode([job.name, job.uid, run.tree, run.gpu_keys, job.limits]).decode(),
             "account": self._own_account.get(job.uid),
@@ -147,7 +157,10 @@ def _environment(record: Record, spec: Spec) -> dict[str, str]:
     job, gpu_env = record.job, record.run.gpu_env
     env = without_selectors(spec.env) | gpu_env if gpu_env else dict(spec.env)
     id, _, step = job.id.partition(".")
+    env |= job.variables
     env["INSTAR_JOB_ID"] = id
+    if not job.service:
+        env["INSTAR_RUN"] = str(record.run.number)
     if step:
         env["INSTAR_STEP_ID"] = job.id
     if job.nodes:

@@ -1,26 +1,31 @@
 """Starts the jobs whose turn has come, and chooses where each runs."""
 
 import logging
+import math
 
+import msgspec
 import trio
 
 from instard.backend import Support
 from instard.config import model
 from instard.jobs.changes import Jobs
 from instard.model import ids
-from instard.model.events import Start
+from instard.model.events import Requeue, Start
 from instard.model.job import Record
-from instard.runner import keeper_link
+from instard.model.line import Entry
+from instard.runner import clock, keeper_link
 from instard.runner.actions import Runner
 from instard.scheduler.parking import Parking
+from instard.scheduler.planner import Plan
 from instard.scheduler.queue import Queue
 from instard.store import Store
-from instard.store.queue import Entry
 from instard.worker import Slice, Worker
 
 log = logging.getLogger(__name__)
 
 _BATCH = 16
+_UNTIMED_BATCH = 500
+_FAIR_SECONDS = 30.0  # Running jobs add to their users' use, which can change the order.
 
 
 class Scheduler(Worker):
@@ -32,6 +37,7 @@ class Scheduler(Worker):
         self._groups = runner.groups
         self._config = config
         self._parking = Parking(store, queue)
+        self._timed_up_to: int | None = 0
         self.alarm = store.queue.alarm
 
     @property
@@ -41,6 +47,8 @@ class Scheduler(Worker):
 
     def resume(self, nursery: trio.Nursery) -> None:
         self._parking.look_again()
+        self.queue.holders.forget()
+        self._time_from_the_start()
         self.alarm.ring()
 
     def work(self) -> None:
@@ -48,28 +56,51 @@ class Scheduler(Worker):
             self.alarm.clear()
             self._store.notifier.subscribe(keeper_link.CHANGED, self.alarm.ring)
             return
-        is_unparking = self._parking.let_back()
+        is_catching_up = self._parking.let_back() | self._add_time_limits()
         misfits: list[Entry] = []
-        starts, share = self.queue.plan(_BATCH, misfits).starts, Slice()
+        plan, share = self.queue.plan(_BATCH, misfits), Slice()
         self._parking.park(misfits)
-        for number in starts:
+        for id, number in plan.victims.items():
+            self._jobs.tell(
+                id, Requeue(f"preempted by job {number}", self._config.grace, is_preemption=True), ticks=False
+            )
+        for number in plan.starts:
             record = self._store.jobs.get(str(number))
             assert record
             job = self._jobs.next_task(record) if record.job.array else record
             if job:
-                self.start(job, array=record if record.job.array else None)
+                self.start(job, array=record if record.job.array else None, plan=plan)
             if job is None or share.is_over():
                 return
         # The starts have rung the alarm, but they make room for nobody.
-        if len(starts) < _BATCH and not misfits and not is_unparking:
+        if len(plan.starts) < _BATCH and not (misfits or plan.victims or is_catching_up):
             self.alarm.clear()
+            if len(plan.blocked) > 1 and self.queue.config.order == "fair":
+                self.alarm.set(clock.now().mono + _FAIR_SECONDS)
+
+    def _time_from_the_start(self) -> None:
+        self._timed_up_to = 0
+
+    def _add_time_limits(self) -> bool:
+        """The first release queues a job without its limit. Returns whether there are more to look at."""
+        if self._timed_up_to is None:
+            return False
+        self._store.on_rollback(self._time_from_the_start)
+        numbers, self._timed_up_to = self._store.queue.untimed(self._timed_up_to, _UNTIMED_BATCH)
+        for record in filter(None, (self._store.jobs.get(str(number)) for number in numbers)):
+            self._store.queue.set_seconds(int(record.job.id), record.job.time_seconds or math.inf)
+        return self._timed_up_to is not None
 
     def on_failure(self, error: Exception) -> None:
         log.error("cannot record the start of a job: %s; trying again", error)
 
-    def start(self, record: Record, gpus: list[str] | None = None, *, array: Record | None = None) -> None:
+    def start(
+        self, record: Record, gpus: list[str] | None = None, *, array: Record | None = None, plan: Plan | None = None
+    ) -> None:
         """Also for what does not queue: a step, an instance, or a job that starts now. An instance brings its GPUs."""
         event = self._beside_its_job(record) if record.kind == "step" else self._place(record, gpus)
+        if plan and plan.first and int((array or record).job.id) in plan.backfilled:
+            event = msgspec.structs.replace(event, overtook=plan.first.number)
         self._jobs.apply(record, event, array=array)
 
     def _place(self, record: Record, gpus: list[str] | None) -> Start:

@@ -2,9 +2,9 @@
 
 import functools
 
+from instard.model.line import Entry
 from instard.scheduler.queue import Queue
 from instard.store import Store
-from instard.store.queue import Entry
 
 _BATCH = 1000
 

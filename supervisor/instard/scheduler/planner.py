@@ -1,18 +1,29 @@
-"""Who starts next, with no I/O.
+"""Who starts next. This is the whole policy, with no I/O and no clock, and the benchmark runs it too.
 
-Jobs are taken by priority, then by age. One that does not fit reserves what it needs, so later jobs get
-only what it could not use, and it is never starved. That uses up whatever it is short of, so every later
-job of the same user that books the same kinds of resource must wait too. Such jobs form a lane, and
-only a lane's head is looked at: the cost is in the number of users, not of jobs.
+Jobs start in their order until one does not fit. That one claims the room that the time limits promise it, and others
+may pass it only if they end before then or need nothing of that room: EASY backfill. Those are tried shortest first.
+
+A job that its user's cap holds back claims only that cap, so other users go on meanwhile.
 """
 
-import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 from msgspec import Struct
 
-from instard.model.amounts import Amounts
-from instard.store.queue import Entry
+from instard.model.line import Entry, Holder
+from instard.scheduler import preemption
+from instard.scheduler.order import Line, Ranks, Walk
+from instard.scheduler.room import Node, Room, lacking
+
+_SHAPES = 400  # The sizes of job that one plan tries to backfill, the smallest first.
+_SHAPES_PER_LANE = 8, 100  # At least, and at most.
+
+
+class Rules(Struct, frozen=True):
+    backfill: bool = True
+    may_preempt: bool = False  # False spares the search when no job is preemptible.
+    prolog_seconds: float = 0.0  # A job has its room for so long before its time limit counts.
+    ranks: Callable[[], Ranks] = Ranks
 
 
 class Blocked(Struct):
@@ -23,44 +34,89 @@ class Blocked(Struct):
 
 class Plan(Struct):
     starts: list[int] = []
-    blocked: dict[str, Blocked] = {}  # By lane.
+    blocked: dict[str, Blocked] = {}  # The head of each lane that has to wait.
+    first: Entry | None = None  # The first in line that waits for the node.
+    backfilled: set[int] = set()  # Those of the starts that pass it.
+    victims: dict[str, int] = {}  # The jobs to preempt, and for whom.
 
 
-def plan(lanes: Iterable[Iterator[Entry]], free: Amounts, free_for: Callable[[int], Amounts], limit: int) -> Plan:
-    """`free_for` gives what is left of a user's caps, and lacks the resources that have none."""
-    result, free, users = Plan(), dict(free), dict[int, Amounts]()
-    heads: list[tuple[int, int, Entry, Iterator[Entry]]] = []
-
-    def advance(lane: Iterator[Entry]) -> None:
-        if entry := next(lane, None):
-            heapq.heappush(heads, (-entry.priority, entry.number, entry, lane))
-
-    for lane in lanes:
-        advance(lane)
-    while heads and len(result.starts) < limit:
-        _, _, entry, lane = heapq.heappop(heads)
-        if entry.uid not in users:
-            users[entry.uid] = free_for(entry.uid)
-        for _ in range(min(entry.quota, limit - len(result.starts))):
-            # Held back by its user's cap, it reserves nothing of the node, which others can use meanwhile.
-            if short := _take(users[entry.uid], entry.needs):
-                result.blocked[entry.lane] = Blocked(entry, short, True)
-                break
-            if short := _take(free, entry.needs):
-                result.blocked[entry.lane] = Blocked(entry, short, False)
-                break
-            result.starts.append(entry.number)
-        else:
-            if len(result.starts) < limit:
-                advance(lane)
-    return result
+def plan(line: Line, node: Node, rules: Rules, limit: int) -> Plan:
+    """It stops at `limit` starts."""
+    planning = _Planning(node, rules, limit)
+    if rules.may_preempt:
+        planning.plan.victims = preemption.choose(line, node, rules.ranks())
+        # A preempted job must not slip back into the room that it has just left.
+        planning.backfills &= not planning.plan.victims and not any(each.is_preempted for each in node.holders())
+    planning.start_in_order(line)
+    if planning.backfills:
+        planning.backfill(line)
+    return planning.plan
 
 
-def _take(free: Amounts, needs: Amounts) -> str | None:
-    """Returns a resource of which there was too little."""
-    short = None
-    for resource, amount in needs.items():
-        if amount and resource in free:
-            short = short or (resource if amount > free[resource] else None)
-            free[resource] = max(free[resource] - amount, 0)
-    return short
+class _Planning:
+    def __init__(self, node: Node, rules: Rules, limit: int) -> None:
+        self.plan = Plan()
+        self.backfills = rules.backfill
+        self._node = node
+        self._prolog_seconds = rules.prolog_seconds
+        self._limit = limit
+        self._ranks = rules.ranks()
+        self._room = node.room()
+        self._caps: dict[int, Room] = {}
+        self._taken: dict[int, int] = {}
+
+    def start_in_order(self, line: Line) -> None:
+        walk = Walk(map(line.in_order, line.lanes()), self._ranks, taken=self._taken)
+        while (entry := walk.peek()) and len(self.plan.starts) < self._limit:
+            if blocked := self._try(entry, walk):
+                self.plan.blocked[entry.lane] = blocked
+                self._claim(blocked)
+
+    def backfill(self, line: Line) -> None:
+        lanes, free = self.plan.blocked, self._room.free
+        if not lanes or free["slots"] <= 0 or len(self.plan.starts) == self._limit:
+            return
+        least, most = _SHAPES_PER_LANE
+        depth = min(max(_SHAPES // len(lanes), least), most)
+        shapes = [shape for lane in lanes for shape in line.by_shape(lane, free, depth)]
+        walk = Walk(shapes, self._ranks, shortest_first=True, taken=self._taken)
+        while (entry := walk.peek()) and len(self.plan.starts) < self._limit:
+            self._try(entry, walk)
+
+    def _try(self, entry: Entry, walk: Walk) -> Blocked | None:
+        now = self._node.now
+        ends = now + self._prolog_seconds + entry.seconds
+        if entry.uid not in self._caps:
+            self._caps[entry.uid] = self._node.room_of(entry.uid)
+        rooms = self._caps[entry.uid], self._room
+        for room in rooms:
+            short = lacking(entry.needs, room.free)
+            if resource := short[0] if short else room.kept_from(entry.needs, ends):
+                walk.drop_stream()
+                return Blocked(entry, resource, by_cap=room is not self._room)
+        for room in rooms:
+            room.take(Holder(str(entry.number), entry.uid, entry.needs, ends))
+        walk.take()
+        self.plan.starts.append(entry.number)
+        if self.plan.first:
+            self.plan.backfilled.add(entry.number)
+        return None
+
+    def _claim(self, blocked: Blocked) -> None:
+        entry, caps = blocked.entry, self._caps[blocked.entry.uid]
+        if not blocked.by_cap:
+            self.plan.first = self.plan.first or entry
+        if not self.backfills:
+            for room in (caps,) if blocked.by_cap else (caps, self._room):
+                room.claim_outright(entry)
+            return
+        horizon = self._room.claim(entry) if not blocked.by_cap and self._room.may_claim(entry) else None
+        if caps.total and (horizon or caps.may_claim(entry)):
+            caps.claim(entry, horizon)
+
+
+def would_delay(first: Entry, node: Node, changed: dict[str, Holder]) -> bool:
+    """Whether the first in line gets its room later, if the holders with these ids change so."""
+    holders = [changed.get(each.id, each) for each in node.holders()]
+    after = Room(node.total, node.free, lambda: holders, node.now).prospects(first.needs)
+    return any(late > early for (early, _), (late, _) in zip(node.room().prospects(first.needs), after, strict=True))

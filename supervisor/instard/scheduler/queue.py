@@ -1,27 +1,60 @@
-"""The queue: how much room there is, who gets it, and why the others wait."""
+"""The queue: how much room there is, and all else that the planner is told."""
 
-import functools
+import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from instar.messages import Job, Usage
 from instard.cgroups.capacity import Capacity
 from instard.config import model
 from instard.errors import refusal
-from instard.model import arrays
-from instard.model.amounts import Amounts, describe, lane, needs
+from instard.model.amounts import Amounts, describe, needs
 from instard.model.job import Record
-from instard.runner import limits
+from instard.model.line import Entry, holder_of
+from instard.model.use import worth
+from instard.rpc.access import uid_named
+from instard.runner import clock, limits
 from instard.scheduler import planner
-from instard.scheduler.planner import Plan
+from instard.scheduler.holders import Holders
+from instard.scheduler.order import HEAD_START_SECONDS, FairRanks, Ranks
+from instard.scheduler.planner import Plan, Rules
 from instard.scheduler.reservations import Reservations
+from instard.scheduler.room import Node
 from instard.store import Store
-from instard.store.queue import Entry
 
-_CAP_KEYS = {"slots": "running", "millicpus": "cpus", "memory": "memory", "gpus": "gpus"}
+CAP_KEYS = {"slots": "running", "millicpus": "cpus", "memory": "memory", "gpus": "gpus"}
 _NO_CAP = 2**62
 _MISFITS_PER_PLAN = 500
-_NAMED = 5
+
+
+def uid_of(lane: str) -> int:
+    return int(lane.partition(" ")[0])
+
+
+class _Fitting:
+    """The line without the jobs that the end of no other would make room for. Those are added to `misfits`."""
+
+    def __init__(self, store: Store, most_for: Callable[[str], Amounts], misfits: list[Entry]) -> None:
+        self._table = store.queue
+        self._most_for = most_for
+        self._misfits = misfits
+        self._lanes = self._table.lanes()
+
+    def lanes(self) -> list[str]:
+        return self._lanes
+
+    def in_order(self, lane: str) -> Iterator[Entry]:
+        most = self._most_for(lane)
+        for entry in self._table.in_order(lane):
+            if entry.fits(most):
+                yield entry
+                continue
+            self._misfits.append(entry)
+            if len(self._misfits) >= _MISFITS_PER_PLAN:  # The scheduler parks them, and plans again.
+                return
+
+    def by_shape(self, lane: str, most: Amounts, depth: int) -> Iterable[Iterator[Entry]]:
+        return self._table.by_shape(lane, most, depth)
 
 
 class Queue:
@@ -32,13 +65,20 @@ class Queue:
         reservations: Reservations,
         fd_slots: Callable[[], int],
         capacity: Callable[[], Capacity],
+        prolog_seconds: float = 0.0,
     ) -> None:
         self._store = store
-        self._config = config
+        self.config = config
         self.reservations = reservations
         self._gpus = reservations.pool
         self._fd_slots = fd_slots
         self._capacity = capacity
+        self._prolog_seconds = prolog_seconds
+        self._shares: dict[int, float] = {}
+        for user, share in config.shares.items():
+            with contextlib.suppress(ValueError):  # The load refuses that, but a restart must not.
+                self._shares[uid_named(user)] = share
+        self.holders = Holders(store)
         self.paused: str | None = None  # Why this generation starts no job for now.
 
     def pause(self, why: str | None) -> None:
@@ -46,20 +86,28 @@ class Queue:
         self._store.queue.alarm.ring()
 
     def total(self) -> Amounts:
-        slots = min(self._config.max_running, self._fd_slots())
+        slots = min(self.config.max_running, self._fd_slots())
         node = self._capacity()
-        cpus, memory = self._config.cpus or node.cpus, self._config.memory or node.memory_bytes
+        cpus, memory = self.config.cpus or node.cpus, self.config.memory or node.memory_bytes
         return {"millicpus": round(cpus * 1000), "memory": memory, "gpus": len(self._gpus), "slots": slots}
 
+    def what_limits_slots(self) -> str:
+        if self._fd_slots() < self.config.max_running:
+            return f"there are file descriptors for {self._fd_slots()} jobs; raise ulimit -Hn"
+        return f"queue.max_running is {self.config.max_running}"
+
     def free(self) -> Amounts:
+        return self._free_of(self.total())
+
+    def _free_of(self, total: Amounts) -> Amounts:
         booked = self._store.bookings.booked()
-        free = {resource: max(amount - booked[resource], 0) for resource, amount in self.total().items()}
+        free = {resource: max(amount - booked[resource], 0) for resource, amount in total.items()}
         if self._gpus:  # A running job may have one that the config no longer has.
             free["gpus"] = len(self.reservations.free_for_jobs())
         return free
 
-    def _caps(self, uid: int) -> Amounts:
-        per_user = self._config.per_user
+    def caps(self, uid: int) -> Amounts:
+        per_user = self.config.per_user
         slots = per_user.running
         if slots is None and uid not in (0, os.geteuid()):  # So that no one user can take them all.
             slots = max(self.total()["slots"] * 3 // 4, 1)
@@ -67,10 +115,10 @@ class Queue:
         caps = {"millicpus": cpus, "memory": per_user.memory, "gpus": per_user.gpus, "slots": slots}
         return {resource: cap for resource, cap in caps.items() if cap is not None}
 
-    def _free_for(self, uid: int) -> Amounts:
-        caps = self._caps(uid)
+    def _caps_and_rest(self, uid: int) -> tuple[Amounts, Amounts]:
+        caps = self.caps(uid)
         booked = self._store.bookings.booked(uid) if caps else {}
-        return {resource: max(cap - booked[resource], 0) for resource, cap in caps.items()}
+        return caps, {resource: max(cap - booked[resource], 0) for resource, cap in caps.items()}
 
     def drained(self) -> str | None:
         """Who has drained the node, and why."""
@@ -85,50 +133,77 @@ class Queue:
 
     def plan(self, limit: int, misfits: list[Entry] | None = None) -> Plan:
         """It leaves out those that the end of no job would make room for, and adds them to `misfits`."""
-        lanes, misfits = self._store.queue.lanes(), [] if misfits is None else misfits
-        if not lanes or self.why_closed():
+        line = self.line(misfits)
+        if not line.lanes() or self.why_closed():
             return Plan()
-        return planner.plan((self._fitting(lane, misfits) for lane in lanes), self.free(), self._free_for, limit)
+        has_rivals = len(set(map(uid_of, line.lanes()))) > 1
+        may_preempt = self._store.bookings.any_preemptible()
+        rules = Rules(self.config.backfill, may_preempt, self._prolog_seconds, self.ranks if has_rivals else Ranks)
+        return planner.plan(line, self.node(), rules, limit)
 
-    def _fitting(self, lane: str, misfits: list[Entry]) -> Iterator[Entry]:
-        most = self.most_for(lane)
-        for entry in self._store.queue.entries(lane):
-            if entry.fits(most):
-                yield entry
-                continue
-            misfits.append(entry)
-            if len(misfits) >= _MISFITS_PER_PLAN:  # The scheduler parks them, and plans again.
-                return
+    def line(self, misfits: list[Entry] | None = None) -> _Fitting:
+        return _Fitting(self._store, self.most_for, [] if misfits is None else misfits)
+
+    def node(self) -> Node:
+        total = self.total()
+        free = self._free_of(total)
+        if self._gpus:
+            total["gpus"] -= sum(self.reservations.counts().values())
+        return Node(total, free, self._caps_and_rest, self.holders.all, clock.now().mono)
+
+    def ranks(self) -> Ranks:
+        return FairRanks(self._use_of, self._shares, self.total()) if self.config.order == "fair" else Ranks()
+
+    def _use_of(self, uid: int) -> dict[str, float]:
+        now, half_life = clock.now(), self.config.half_life
+        use = self._store.past_use.of(uid, now.wall, half_life)
+        for holder in self.holders.all():
+            if holder.uid == uid and "." not in holder.id:  # A step lives on its job's booking.
+                seconds = worth(now.mono - holder.started, half_life) + HEAD_START_SECONDS
+                for resource, amount in holder.needs.items():
+                    use[resource] += amount * seconds
+        return use
+
+    def last_turn(self) -> float:
+        """A place behind every job that there is, and before the next."""
+        facts = self._store.facts
+        turn = max(facts.get("last turn", float, 0.0), self._store.jobs.last_number()) + 2**-20
+        facts.put("last turn", turn)
+        return turn
+
+    def whom_it_would_delay(self, records: list[Record], extra_seconds: float) -> int | None:
+        """The first in line, if these were backfilled past it and would keep it waiting by outliving their limits."""
+        backfilled = [record for record in records if record.run.overtook is not None]
+        if not backfilled or (first := self.plan(self.total()["slots"] + 1).first) is None:
+            return None
+        longer = {}
+        for record in backfilled:
+            if first.number == record.run.overtook or first.number < int(record.job.parent or record.job.id):
+                holder = longer[record.job.id] = holder_of(record)
+                holder.deadline, holder.left = holder.deadline + extra_seconds, holder.left + extra_seconds
+        return first.number if planner.would_delay(first, self.node(), longer) else None
 
     def most_for(self, lane: str) -> Amounts:
         """The most that a job in this lane can ever get."""
         uid, *resources = lane.split()
-        total, caps = self.total(), self._caps(int(uid))
+        total, caps = self.total(), self.caps(int(uid))
         if "gpus" in resources:
             total["gpus"] -= sum(self.reservations.counts().values())
         return {resource: min(amount, caps.get(resource, _NO_CAP)) for resource, amount in total.items()}
 
     def why_never(self, job: Job) -> str | None:
-        total, caps = self.total(), self._caps(job.uid)
+        total, caps = self.total(), self.caps(job.uid)
         for resource, amount in needs(job).items():
             if amount > total[resource]:
                 return f"needs {describe(resource, amount)}, and this node has {describe(resource, total[resource])}"
             if amount > caps.get(resource, _NO_CAP):
-                key = f"queue.per_user.{_CAP_KEYS[resource]}"
+                key = f"queue.per_user.{CAP_KEYS[resource]}"
                 return f"needs {describe(resource, amount)}, and {key} allows {describe(resource, caps[resource])}"
         return None
 
-    def _why_services_keep_out(self, job: Job, reserved: dict[str, int]) -> str | None:
-        count, total = sum(reserved.values()), len(self._gpus)
-        if job.gpus <= total - count:
-            return None
-        names = _some(sorted(reserved))
-        holders = f"service {names} holds" if len(reserved) == 1 else f"services {names} hold"
-        return f"cannot start while {holders} {count} of this node's {describe('gpus', total)}; it needs {job.gpus}"
-
     def require_room(self, uid: int, extra: Amounts) -> None:
         """For what does not queue: a step, or a running job that grows."""
-        for whose, free in (("on this node", self.free()), ("under queue.per_user", self._free_for(uid))):
+        for whose, free in (("on this node", self.free()), ("under queue.per_user", self._caps_and_rest(uid)[1])):
             for resource, amount in extra.items():
                 if amount > free.get(resource, _NO_CAP):
                     left = describe(resource, free[resource])
@@ -146,50 +221,3 @@ class Queue:
     def why_defaults_never_fit(self, config: model.Jobs) -> str | None:
         why = self.why_never(Job("", "", "", os.geteuid(), "", [], {}, 0, limits.initial(config)[0], Usage()))
         return why and f"with the defaults and maxima in [jobs], a job that asks for nothing {why}"
-
-    def explainer(self) -> Callable[[Record], str | None]:
-        """Says why a job waits, or None if it is about to start. It plans once, for any number of jobs."""
-        reserved = functools.cache(self.reservations.counts)
-        plan = functools.cache(lambda: self.plan(self.total()["slots"] + 1))
-
-        def explain(record: Record) -> str | None:
-            job = record.job
-            if record.is_waiting:
-                unmet = self._store.waits.unmet(job.id, _NAMED + 1)
-                return f"waits for job {_some(unmet)}" if unmet else None
-            if why := self.why_closed() or self.why_never(job):
-                return why
-            if job.gpus and (why := self._why_services_keep_out(job, reserved())):
-                return why
-            if job.array and arrays.quota(record) <= 0:
-                return "its array is suspended" if record.suspension else f"its array runs {job.array.limit} at once"
-            blocked = plan().blocked.get(lane(job))
-            if blocked is None or int(job.id) in plan().starts:
-                return None
-            behind = "" if blocked.entry.number == int(job.id) else f"behind job {blocked.entry.number}, which "
-            return behind + self._why_blocked(blocked)
-
-        return explain
-
-    def is_about_to_run(self, record: Record) -> bool:
-        """So that a call right after a submit can wait for the job's process."""
-        if record.kind == "job" and record.job.state == "queued":
-            return not record.is_waiting and not self.explainer()(record)
-        return record.job.state == "starting"
-
-    def _why_blocked(self, blocked: planner.Blocked) -> str:
-        resource, amount = blocked.resource, blocked.entry.needs[blocked.resource]
-        if blocked.by_cap:
-            cap = describe(resource, self._caps(blocked.entry.uid)[resource])
-            return f"waits for its user's other jobs: queue.per_user.{_CAP_KEYS[resource]} allows {cap}"
-        if resource == "slots" and self._fd_slots() < self._config.max_running:
-            return f"waits for a slot: there are file descriptors for {self._fd_slots()} jobs; raise ulimit -Hn"
-        if resource == "slots":
-            return f"waits for a slot: queue.max_running is {self._config.max_running}"
-        promised = "; what is free is kept for an earlier job" if amount <= self.free()[resource] else ""
-        return f"waits for {describe(resource, amount)}{promised}"
-
-
-def _some(names: list[str]) -> str:
-    shown = ", ".join(names[:_NAMED])
-    return f"{shown}, ..." if len(names) > _NAMED else shown

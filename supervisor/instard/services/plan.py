@@ -9,7 +9,7 @@ from instard.backend import Support
 from instard.config.services import Service as Settings
 from instard.gpus.pool import GpuPool
 from instard.model.plan import Plan, limits_of
-from instard.rpc.access import uid_named
+from instard.rpc.access import uid_to_run_as
 from instard.runner.limits import require_enforceable
 from instard.runner.rlimits import require_settable
 from instard.store import Store
@@ -28,12 +28,7 @@ def resolve_cwd(link: str | None) -> str | None:
 
 def uid_of(settings: Settings) -> int:
     """Raises ValueError."""
-    if settings.user is None:
-        return os.geteuid()
-    uid = uid_named(settings.user)
-    if os.geteuid() not in (0, uid):
-        raise ValueError(f"only a daemon that runs as root can run it as {settings.user}")
-    return uid
+    return uid_to_run_as(settings.user)
 
 
 def why_it_cannot_run(settings: Settings, support: Support, gpus: GpuPool) -> str | None:

@@ -12,11 +12,15 @@ from instard.store.history import History
 from instard.store.jobs import JobTable
 from instard.store.keys import RetryKeys
 from instard.store.ledger import Ledger
+from instard.store.past_use import PastUse
 from instard.store.queue import QueueTable
+from instard.store.recipes import Recipes
 from instard.store.releases import ReleaseTable
 from instard.store.repairs import Repairs
+from instard.store.schedules import ScheduleTable
 from instard.store.services import ServiceTable
 from instard.store.specs import Specs
+from instard.store.sweeps import Sweeps
 from instard.store.tallies import Tallies
 from instard.store.upkeep import Upkeep
 from instard.store.waits import Waits
@@ -41,6 +45,10 @@ class Store(Database):
         self.jobs = JobTable(self, self.tallies, self.bulk)
         self.specs = Specs(self)
         self.charges = Charges(self, self.tallies)
+        self.recipes = Recipes(self, self.specs, self.charges)
+        self.sweeps = Sweeps(self, self.charges)
+        self.past_use = PastUse(self)
+        self.schedules = ScheduleTable(self)
         self.waits = Waits(self, self.jobs)
         self.services = ServiceTable(self)
         self.releases = ReleaseTable(self)

@@ -68,6 +68,8 @@ class Bookings:
     def _book(self, record: Record, sign: int) -> _Amounts:
         job = record.job
         amounts: _Amounts = [("trees", record.run.tree or "", sign)]
+        if job.preemptible:
+            amounts.append(("booked", "preemptible", sign))
         for resource, amount in needs(job).items():
             if amount:
                 amounts.append(("booked", resource, sign * amount))
@@ -98,6 +100,9 @@ class Bookings:
     def booked(self, uid: int | None = None) -> Amounts:
         tallied = self._tallies.all("booked" if uid is None else f"booked by {uid}")
         return {resource: int(tallied.get(resource, 0)) for resource in RESOURCES}
+
+    def any_preemptible(self) -> bool:
+        return self._tallies.get("booked", "preemptible") > 0
 
     def gpu_users(self) -> dict[str, str]:
         """The job on each device."""

@@ -28,6 +28,7 @@ class _Bulk(Struct, rename="camel"):
     labels: dict[str, str] = {}
     after_any: list[str] = []
     after_ok: list[str] = []
+    after_fail: list[str] = []
     cwd: str | None = None
     nodes: str | None = None
 
@@ -38,7 +39,7 @@ class _Row(Struct):
 
 def abridge(job: Job) -> Job:
     """The job itself, unless it is large."""
-    fields = job.command, job.labels, job.after_any, job.after_ok, job.cwd, job.nodes
+    fields = job.command, job.labels, job.after_any, job.after_ok, job.after_fail, job.cwd, job.nodes
     if len(job.command) <= SMALL_BYTES and len(encode(fields)) <= SMALL_BYTES:
         return job
     blank = msgspec.structs.asdict(_Bulk([]))

@@ -20,7 +20,8 @@ def size_of(record: Record, tasks: int) -> int:
     job = record.job
     own = len(encode(job))
     task = len(encode(abridge(job))) if tasks else 0
-    return own + _ROW_BYTES + tasks * (task + _ROW_BYTES // 2) + _WAIT_BYTES * len(job.after_any + job.after_ok)
+    waits = len(job.after_any + job.after_ok + job.after_fail)
+    return own + _ROW_BYTES + tasks * (task + _ROW_BYTES // 2) + _WAIT_BYTES * waits
 
 
 class Charges:
@@ -37,8 +38,14 @@ class Charges:
 
     def settle(self, array: Record) -> None:
         """The tasks that were cancelled with it before they started have no rows."""
+        assert array.job.array
         tasks = self._db.value("SELECT count(*) FROM jobs WHERE parent = ?", array.job.id)
-        self._db.write("UPDATE charges SET size = ? WHERE job = ?", size_of(array, tasks), array.job.id)
+        self.grow(array.job.id, size_of(array, tasks) - size_of(array, array.job.array.tasks))
+
+    def grow(self, id: str, size: int) -> None:
+        """For what a job or an array keeps beside its rows."""
+        if size:
+            self._db.write("UPDATE charges SET size = max(size + ?, ?) WHERE job = ?", size, _ROW_BYTES, id)
 
     def add_log(self, record: Record, size: int, now: float) -> None:
         sql = "INSERT OR IGNORE INTO kept_logs (job, uid, size, ended) VALUES (?, ?, ?, ?)"

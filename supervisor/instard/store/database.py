@@ -303,6 +303,10 @@ class Database:
         else:
             effect()
 
+    @property
+    def is_in_transaction(self) -> bool:
+        return self._depth > 0
+
     def on_rollback(self, undo: Callable[[], object]) -> None:
         """For what had to be done, outside the store, before the commit."""
         assert self._depth

@@ -17,6 +17,7 @@ from instard.store.database import BadRecord, Database
 from instard.store.tallies import Tallies
 from instard.worker import Alarm
 
+_RUNS_KEPT = 100
 _TASK_ID = re.compile(r"([0-9]+)_(0|[1-9][0-9]{0,8})")
 
 
@@ -26,6 +27,7 @@ class JobTable:
         self._tallies = tallies
         self._bulk = bulk
         self.alarm = Alarm()  # It rings no later than the first job is due.
+        self.on_put: Callable[[str], None] = lambda id: None
 
     def _load(self, id: str, body: bytes, wake_at: float | None) -> Record:
         try:
@@ -62,11 +64,17 @@ class JobTable:
                 "INSERT INTO jobs (state, hook, wake_at, finished_at, body, id, kind, parent) VALUES (?,?,?,?,?,?,?,?)"
             )
             self._db.write(sql, *row, record.kind, job.parent or job.service)
-        self.alarm.set(record.wake)
+        self.alarm.set(AT_ONCE if record.awaits_begin else record.wake)  # The job loop must watch the date.
+        self.on_put(job.id)
 
     def wake(self, id: str, behind: int = 0) -> None:
         """One of a crowd is `behind` so many others. It lets the first of any later crowd go ahead."""
         self._db.write("UPDATE jobs SET wake_at = ? WHERE id = ? AND finished_at IS NULL", AT_ONCE - behind, id)
+        self.alarm.ring()
+
+    def wake_the_deferred(self) -> None:
+        """Their times to wake no longer hold, as the clock was set or the machine has restarted."""
+        self._db.write("UPDATE jobs SET wake_at = -1 WHERE wake_at > 0 AND (state = 'queued' OR kind = 'array')")
         self.alarm.ring()
 
     def get(self, id: str) -> Record | None:
@@ -85,11 +93,14 @@ class JobTable:
         sql = "SELECT id, CASE WHEN finished_at IS NOT NULL THEN state END FROM jobs WHERE id = ?"
         return {id: outcome for each in ids for id, outcome in self._db.rows(sql, each)}
 
+    def is_unfinished(self, id: str) -> bool:
+        return bool(self._db.value("SELECT 1 FROM jobs WHERE id = ? AND finished_at IS NULL", id))
+
     def has_row(self, id: str) -> bool:
         return bool(self._db.value("SELECT 1 FROM jobs WHERE id = ?", id))
 
     def members(self, id: str) -> list[Record]:
-        """The unfinished steps of a job, or the tasks of an array that have started and not finished."""
+        """The unfinished steps of a job, or the unfinished tasks of an array that have a record."""
         rows = self._db.rows("SELECT id, body, wake_at FROM jobs WHERE parent = ? AND finished_at IS NULL", id)
         return list(itertools.starmap(self._load, rows))
 
@@ -101,6 +112,10 @@ class JobTable:
         sql = "SELECT id FROM jobs WHERE parent = ? AND finished_at IS NULL AND state != 'stopping'"
         return [id for (id,) in self._db.rows(sql, id)]
 
+    def started_member_ids(self, id: str) -> list[str]:
+        sql = "SELECT id FROM jobs WHERE parent = ? AND finished_at IS NULL AND state != 'queued'"
+        return [id for (id,) in self._db.rows(sql, id)]
+
     def member_bytes(self, id: str) -> int:
         return int(self._db.value("SELECT total(length(body)) FROM jobs WHERE parent = ? AND finished_at IS NULL", id))
 
@@ -109,7 +124,7 @@ class JobTable:
 
     def target_ids(self, record: Record) -> list[str]:
         """What a call about it acts on: an array's started tasks, or else the job itself."""
-        return self.member_ids(record.job.id) if record.job.array else [record.job.id]
+        return self.started_member_ids(record.job.id) if record.job.array else [record.job.id]
 
     def ids(self, state: str, *, of_arrays: bool = False) -> list[str]:
         sql = "SELECT id FROM jobs WHERE finished_at IS NULL AND state = ? AND (kind = 'array') = ?"
@@ -163,18 +178,29 @@ class JobTable:
             for row in rows:
                 self._listed(*row)
 
-    def keep_run(self, ended: Record) -> None:
-        sql = "INSERT INTO runs (job, number, body) VALUES (?, ?, ?)"
-        self._db.write(sql, ended.job.id, ended.run.number, encode_record(ended))
+    def keep_run(self, ended: Record) -> int:
+        """Returns the bytes that the store has gained."""
+        id, number = ended.job.id, ended.run.number
+        body = encode_record(msgspec.structs.replace(ended, job=abridge(ended.job)))
+        self._db.write("INSERT INTO runs (job, number, body) VALUES (?, ?, ?)", id, number, body)
+        dropped = self._db.write("DELETE FROM runs WHERE job = ? AND number <= ?", id, number - _RUNS_KEPT).rowcount
+        return 0 if dropped else len(body)
+
+    def earlier_run(self, id: str, number: int) -> Record | None:
+        body = self._db.value("SELECT body FROM runs WHERE job = ? AND number = ?", id, number)
+        return decode_record(body) if body else None
+
+    def run_number(self, id: str) -> int:
+        return int(self._db.value("SELECT ifnull(max(number), 0) + 1 FROM runs WHERE job = ?", id))
 
     def earlier_runs(self, id: str) -> list[Record]:
         rows = self._db.rows("SELECT body FROM runs WHERE job = ? ORDER BY number", id)
         return [decode_record(body) for (body,) in rows]
 
     def run_numbers(self) -> dict[str, int]:
-        """For each unfinished job that is past its first run, and each step of such a run."""
+        """For each started job that is past its first run, and each step of such a run."""
         sql = """SELECT jobs.id, max(number) + 1 FROM runs JOIN jobs ON jobs.id = job
-                 WHERE finished_at IS NULL GROUP BY job"""
+                 WHERE finished_at IS NULL AND state != 'queued' GROUP BY job"""
         numbers = dict(self._db.rows(sql))
         return numbers | {step: number for id, number in numbers.items() for step in self.member_ids(id)}
 

@@ -6,11 +6,13 @@ The first release writes by position, so its tables get no new column: new state
 cannot keep to this must raise the fact `oldest_reader`, which makes older ones refuse the store.
 """
 
-VERSION = 4  # It rises with each addition, so that the statements below run once more.
-READER = 2  # Ours, to compare with `oldest_reader`. Reader 1 knows no rlimits, proxy, second run or shared environment.
+VERSION = 5  # It rises with each addition, so that the statements below run once more.
+READER = 2  # Ours, to compare with `oldest_reader`. docs/reconfigure.md lists what reader 1 does not know.
 
 _ADD = """INSERT INTO tallies (name, label, value) VALUES {}
           ON CONFLICT (name, label) DO UPDATE SET value = value + excluded.value"""
+_MIRROR = """INSERT OR REPLACE INTO line (number, turn, lane, priority, uid, quota, millicpus, memory, gpus)
+             SELECT number, number, lane, priority, uid, quota, millicpus, memory, gpus FROM queue"""
 _IF_ENDED = "({0}.ended IS NOT NULL) * {0}.size"
 
 SCHEMA = f"""
@@ -58,6 +60,62 @@ CREATE TABLE IF NOT EXISTS queue (
     gpus INTEGER NOT NULL
 );
 CREATE INDEX IF NOT EXISTS queue_order ON queue (lane, priority DESC, number);
+-- The queue again, with the columns that the first release lacks. seconds is null where that wrote the row.
+CREATE TABLE IF NOT EXISTS line (
+    number INTEGER PRIMARY KEY,
+    turn REAL NOT NULL,
+    seconds REAL,
+    lane TEXT NOT NULL,
+    priority INTEGER NOT NULL,
+    uid INTEGER NOT NULL,
+    quota INTEGER NOT NULL,
+    millicpus INTEGER NOT NULL,
+    memory INTEGER NOT NULL,
+    gpus INTEGER NOT NULL
+);
+CREATE INDEX IF NOT EXISTS line_order ON line (lane, priority DESC, turn);
+CREATE INDEX IF NOT EXISTS line_shapes ON line (lane, gpus, millicpus, memory, priority, seconds, turn);
+{_MIRROR} WHERE number NOT IN (SELECT number FROM line);
+CREATE TRIGGER IF NOT EXISTS a_job_queues AFTER INSERT ON queue BEGIN
+    {_MIRROR} WHERE number = new.number;
+END;
+CREATE TRIGGER IF NOT EXISTS a_queued_job_changes AFTER UPDATE ON queue BEGIN
+    UPDATE line SET lane = new.lane, quota = new.quota WHERE number = new.number;
+END;
+CREATE TRIGGER IF NOT EXISTS a_job_leaves_the_queue AFTER DELETE ON queue BEGIN
+    DELETE FROM line WHERE number = old.number;
+END;
+-- The tasks that were held or have run, and now wait for their array's turn.
+CREATE TABLE IF NOT EXISTS ready_tasks (seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, parent TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS ready_tasks_by_parent ON ready_tasks (parent);
+
+-- What each user's finished runs had booked, times their seconds, decayed until the Unix time at.
+CREATE TABLE IF NOT EXISTS past_use (
+    uid INTEGER PRIMARY KEY,
+    at REAL NOT NULL,
+    millicpus REAL NOT NULL,
+    memory REAL NOT NULL,
+    gpus REAL NOT NULL,
+    slots REAL NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS sweeps (job TEXT PRIMARY KEY, body BLOB NOT NULL);
+-- What a rerun needs of a finished job's spec. env is there only for a while, and only if it did not succeed.
+CREATE TABLE IF NOT EXISTS recipes (
+    job TEXT PRIMARY KEY,
+    uid INTEGER NOT NULL,
+    ended REAL NOT NULL,
+    body BLOB NOT NULL,
+    env BLOB
+);
+CREATE INDEX IF NOT EXISTS recipes_with_secrets_by_user ON recipes (uid, ended) WHERE env IS NOT NULL;
+CREATE INDEX IF NOT EXISTS recipes_with_secrets ON recipes (ended) WHERE env IS NOT NULL;
+CREATE TRIGGER IF NOT EXISTS recipes_go_with_their_job AFTER DELETE ON jobs BEGIN
+    DELETE FROM sweeps WHERE job = old.id;
+    DELETE FROM recipes WHERE job = old.id;
+END;
+
+CREATE TABLE IF NOT EXISTS schedules (name TEXT PRIMARY KEY, body BLOB NOT NULL);
 
 -- outcome is the dependency's final state, once it has one.
 CREATE TABLE IF NOT EXISTS waits (
@@ -67,6 +125,8 @@ CREATE TABLE IF NOT EXISTS waits (
     PRIMARY KEY (id, dependency)
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS waits_by_dependency ON waits (dependency);
+-- Those that wait for a failure, to whom any success is news.
+CREATE TABLE IF NOT EXISTS waits_for_failure (id TEXT PRIMARY KEY) WITHOUT ROWID;
 -- Ends that have yet to reach all who wait for the ids from first to last. told is the last waiter of first.
 CREATE TABLE IF NOT EXISTS endings (
     seq INTEGER PRIMARY KEY,
@@ -139,6 +199,16 @@ CREATE TABLE IF NOT EXISTS ledger (
     write_bytes INTEGER,
     oom_kills INTEGER
 );
+
+CREATE TABLE IF NOT EXISTS ledger_gpus (
+    finished_at REAL NOT NULL,
+    uid INTEGER NOT NULL,
+    gpus INTEGER NOT NULL,
+    PRIMARY KEY (finished_at, uid)
+) WITHOUT ROWID;
+CREATE TRIGGER IF NOT EXISTS gpus_go_with_their_run AFTER DELETE ON ledger BEGIN
+    DELETE FROM ledger_gpus WHERE finished_at = old.finished_at AND uid = old.uid;
+END;
 
 CREATE TABLE IF NOT EXISTS retry_keys (
     uid INTEGER NOT NULL,

@@ -34,12 +34,19 @@ class Specs:
     def get(self, record: Record) -> Spec:
         id = record.job.parent or "" if record.kind == "task" else record.job.id
         try:
-            spec = msgspec.json.decode(self._db.value("SELECT body FROM specs WHERE id = ?", id), type=Spec)
-            if spec.shared_env:
-                shared = self._db.value("SELECT body FROM environments WHERE digest = ?", spec.shared_env)
-                spec.env = msgspec.json.decode(shared, type=dict[str, str])
-        except (TypeError, ValueError) as error:  # TypeError is for a row that is missing.
+            return self.decode(self.body(id))
+        except ValueError as error:
             raise self._db.suspect(record.job.id, error) from None
+
+    def body(self, id: str) -> bytes:
+        return self._db.value("SELECT CAST(body AS BLOB) FROM specs WHERE id = ?", id) or b""
+
+    def decode(self, body: bytes) -> Spec:
+        """Raises ValueError."""
+        spec = msgspec.json.decode(body, type=Spec)
+        if spec.shared_env:
+            shared = self._db.value("SELECT CAST(body AS BLOB) FROM environments WHERE digest = ?", spec.shared_env)
+            spec.env = msgspec.json.decode(shared or b"", type=dict[str, str])
         return spec
 
     def delete(self, id: str) -> None:

@@ -17,7 +17,9 @@ class Waits:
         self._jobs = jobs
         self.may_have_endings = True  # This spares most turns a query.
 
-    def add(self, id: str, outcomes: dict[str, str | None]) -> None:
+    def add(self, id: str, outcomes: dict[str, str | None], *, wants_failure: bool = False) -> None:
+        if wants_failure:
+            self._db.write("INSERT INTO waits_for_failure (id) VALUES (?)", id)
         rows = [(id, dependency, outcome) for dependency, outcome in sorted(outcomes.items())]
         self._db.write_each("REPLACE INTO waits (id, dependency, outcome) VALUES (?, ?, ?)", rows)
 
@@ -30,6 +32,10 @@ class Waits:
 
     def drop(self, id: str) -> None:
         self._db.write("DELETE FROM waits WHERE id = ?", id)
+        self._db.write("DELETE FROM waits_for_failure WHERE id = ?", id)
+
+    def _wants_failure(self, id: str) -> bool:
+        return bool(self._db.value("SELECT 1 FROM waits_for_failure WHERE id = ?", id))
 
     def end(self, job: Job) -> None:
         if reached := self._tell((job.id, ""), job.id, job.state, 0):
@@ -65,6 +71,6 @@ class Waits:
             sql = "UPDATE waits SET outcome = ? WHERE dependency = ? AND id = ? AND outcome IS NULL"
             self._db.write_each(sql, [(outcome, *wait) for wait in waits])
         for position, id in enumerate(sorted({id for _, id in waits}, key=int), behind + 1):
-            if outcome != "succeeded" or not self.unmet(id, 1):
+            if outcome != "succeeded" or not self.unmet(id, 1) or self._wants_failure(id):
                 self._jobs.wake(id, position)
         return waits[-1] if len(waits) == _BATCH else None

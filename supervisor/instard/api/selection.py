@@ -1,0 +1,43 @@
+"""The jobs that a list of ids names, where 12_[3-7] stands for those tasks."""
+
+import re
+from collections.abc import Iterator
+
+from instard.api.lookup import find
+from instard.errors import refusal
+from instard.model import arrays
+from instard.model.job import Record
+from instard.store import Store
+from instard.store.bodies import encode
+
+_TASKS = re.compile(r"([0-9]+)_\[(.*)\]")
+
+
+def named(store: Store, ids: list[str], after: int) -> Iterator[tuple[int, Record | None, int]]:
+    """As `JobTable.scan`: the position, the record and its size. A range may reach beyond its array."""
+    position = 0
+    for id in ids:
+        if (match := _TASKS.fullmatch(id)) is None:
+            position += 1
+            if position > after:
+                yield _listed(position, find(store, id))
+            continue
+        for span in _spans(store, match[1], match[2]):
+            for offset in range(max(after - position, 0), len(span)):
+                yield _listed(position + offset + 1, store.jobs.get(f"{match[1]}_{span[offset]}"))
+            position += len(span)
+
+
+def _listed(position: int, record: Record | None) -> tuple[int, Record | None, int]:
+    return position, record, len(encode(record)) if record else 0
+
+
+def _spans(store: Store, id: str, indices: str) -> list[range]:
+    summary = find(store, id).job.array
+    if summary is None:
+        raise refusal("InvalidRequest", f"job {id} is no array, so it has no tasks")
+    end = max(span.stop for span in arrays.ranges(summary.indices))
+    spans = [range(span.start, min(span.stop, end), span.step) for span in arrays.ranges(indices.replace(" ", ""))]
+    if sum(map(len, spans)) > arrays.MAX_TASKS:
+        raise refusal("LimitExceeded", f"a range names at most {arrays.MAX_TASKS} tasks")
+    return spans

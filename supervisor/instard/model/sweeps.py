@@ -1,0 +1,70 @@
+"""Arrays over values: `--sweep` and `--each`. A task's index picks one value on each axis, the last fastest."""
+
+import math
+import os
+import re
+from collections.abc import Iterable
+
+from instard.errors import refusal
+from instard.model.arrays import MAX_TASKS
+
+Axes = list[tuple[str, list[str]]]  # The name of a variable, and its values.
+ITEM = "INSTAR_ITEM"
+_MAX_VALUE = 4096
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w*)\}")  # ${lr} is a shell's, which finds the variable.
+_PLAIN = re.compile(r"[\w.,:/@%+=-]+")  # No shell gives these characters a meaning inside a word.
+_SHELLS = ("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
+
+
+def axes_of(sweep: dict[str, list[str]], each: list[str] | None) -> Axes:
+    for name in sweep:
+        if not re.fullmatch(r"(?!INSTAR_)[A-Za-z_][A-Za-z0-9_]*", name):
+            rule = "letters, digits and _, and starts with neither a digit nor INSTAR_"
+            raise refusal("InvalidRequest", f"{name!r} cannot be swept: the name of a variable has {rule}")
+    axes = list(sweep.items()) if each is None else [(ITEM, each), *sweep.items()]
+    for name, values in axes:
+        what = "--each" if name == ITEM else f"--sweep {name}"
+        if not values:
+            raise refusal("InvalidRequest", f"{what} has no values, so there would be no task")
+        if max(map(len, values)) > _MAX_VALUE:
+            raise refusal("LimitExceeded", f"a value of {what} has at most {_MAX_VALUE} characters")
+    if count(axes) > MAX_TASKS:
+        raise refusal("LimitExceeded", f"an array has at most {MAX_TASKS} tasks, not {count(axes)}")
+    return axes
+
+
+def count(axes: Axes) -> int:
+    return math.prod(len(values) for _, values in axes)
+
+
+def values_at(axes: Axes, index: int) -> dict[str, str]:
+    chosen = []
+    for name, values in reversed(axes):
+        index, place = divmod(index, len(values))
+        chosen.append((name, values[place]))
+    return dict(reversed(chosen))
+
+
+def fill(command: list[str], variables: dict[str, str]) -> list[str]:
+    """In one pass, so that a value is never searched for placeholders."""
+    return [_PLACEHOLDER.sub(lambda found: variables.get(found[1] or ITEM, found[0]), word) for word in command]
+
+
+def require_no_shell_reads(command: list[str], axes: Axes) -> None:
+    """A value inside the text of `sh -c` is code, unless it has only plain characters."""
+    by_name = dict(axes)
+    for name in {found or ITEM for code in _shell_code(command) for found in _PLACEHOLDER.findall(code)}:
+        if odd := [value for value in by_name.get(name, ()) if not _PLAIN.fullmatch(value)][:1]:
+            placeholder = "{}" if name == ITEM else f"{{{name}}}"
+            problem = f"a shell would read {odd[0][:40]!r} as code"
+            raise refusal("InvalidRequest", f'{problem}; in the text after -c, write "${name}" for {placeholder}')
+
+
+def _shell_code(command: list[str]) -> Iterable[str]:
+    has_shell = has_option = False
+    for before, word in zip(["", *command], command, strict=False):
+        if has_option and not word.startswith(("-", "+")) and not re.fullmatch(r"[-+][a-z]*[oO]", before):
+            yield word
+            has_shell = has_option = False
+        has_option |= has_shell and bool(re.fullmatch(r"-[A-Za-z]*c[A-Za-z]*|--command", word))
+        has_shell |= os.path.basename(word) in _SHELLS

@@ -1,0 +1,113 @@
+"""Which preemptible jobs must stop for those of higher priority. It has no I/O."""
+
+from collections.abc import Sequence
+
+from instard.model.amounts import Amounts
+from instard.model.line import Holder
+from instard.scheduler.order import Line, Ranks, Walk
+from instard.scheduler.room import Node, lacking, less, more
+
+_JOBS = 64  # That one plan makes room for.
+_MOST_SEARCHED = 32  # Beyond so many victims, or so many tries, the greedy choice stands.
+_TRIES = 5000
+
+
+def choose(line: Line, node: Node, ranks: Ranks) -> dict[str, int]:
+    """Each victim, and the job that it makes room for. The room of jobs that are ending counts as free."""
+    holders = node.holders()
+    # The cheapest loss comes first: the lowest priority, and then the least work done.
+    candidates = sorted((each for each in holders if each.is_preemptible), key=lambda h: (h.priority, -h.started))
+    room = node.free
+    for each in holders:
+        room = more(room, each.needs) if each.is_leaving else room
+    room = {resource: min(amount, node.total[resource]) for resource, amount in room.items()}
+    victims, caps, in_vain = dict[str, int](), dict[int, Amounts](), set[str]()
+    walk = Walk(map(line.in_order, line.lanes()), ranks)
+    for _ in range(_JOBS):
+        entry = walk.peek()
+        if entry is None or not candidates or entry.priority <= candidates[0].priority:
+            break
+        if entry.uid not in caps:
+            caps[entry.uid] = node.caps(entry.uid)[1]
+        is_capped = bool(lacking(entry.needs, caps[entry.uid]))
+        caps[entry.uid] = less(caps[entry.uid], entry.needs)
+        if is_capped:
+            walk.drop_stream()
+            continue
+        deficit = {resource: entry.needs[resource] - room[resource] for resource in lacking(entry.needs, room)}
+        # What an earlier job waits for would go to that job, and not to this one.
+        is_behind = any(entry.needs[resource] for resource in in_vain)
+        chosen = None if is_behind else fewest(deficit, [h for h in candidates if h.priority < entry.priority])
+        if chosen is None:
+            in_vain.update(deficit)
+            walk.drop_stream()
+        else:
+            walk.take()
+        for victim in chosen or ():
+            victims[victim.id], room = entry.number, more(room, victim.needs)
+        candidates = [each for each in candidates if each.id not in victims] if chosen else candidates
+        room = less(room, entry.needs)
+    return victims
+
+
+def fewest(deficit: Amounts, candidates: Sequence[Holder]) -> list[Holder] | None:
+    """The fewest that cover the deficit, and the earlier candidates among equals. None if all would not do."""
+    if any(sum(each.needs[resource] for each in candidates) < amount for resource, amount in deficit.items()):
+        return None
+    greedy = _greedy(deficit, candidates)
+    search = _Search([each for each in candidates if any(each.needs[resource] for resource in deficit)])
+    for count in range(1, min(len(greedy), _MOST_SEARCHED) + 1):
+        if (found := search.cover(deficit, 0, count)) is not None:
+            return found
+    return greedy
+
+
+def _after(deficit: Amounts, victim: Holder) -> Amounts:
+    return {resource: amount for resource, amount in less(deficit, victim.needs).items() if amount > 0}
+
+
+def _greedy(deficit: Amounts, candidates: Sequence[Holder]) -> list[Holder]:
+    """The most helpful first, and then without those that turn out not to be needed."""
+
+    def helpfulness(each: Holder) -> float:
+        return sum(min(each.needs[resource] / amount, 1) for resource, amount in deficit.items())
+
+    chosen, left = [], deficit
+    for each in sorted(candidates, key=helpfulness, reverse=True):
+        if any(each.needs[resource] for resource in left):
+            chosen.append(each)
+            left = _after(left, each)
+    surplus = {resource: sum(each.needs[resource] for each in chosen) - amount for resource, amount in deficit.items()}
+    needed = []
+    for each in reversed(chosen):
+        if lacking(each.needs, surplus):
+            needed.append(each)
+        else:
+            surplus = less(surplus, each.needs)
+    return needed
+
+
+class _Search:
+    def __init__(self, candidates: list[Holder]) -> None:
+        self._candidates = candidates
+        self._tries = _TRIES
+        self._largest: list[Amounts] = [{}]  # Among the candidates from each on.
+        for each in reversed(candidates):
+            self._largest.append({name: max(n, self._largest[-1].get(name, 0)) for name, n in each.needs.items()})
+        self._largest.reverse()
+
+    def cover(self, deficit: Amounts, start: int, count: int) -> list[Holder] | None:
+        if not deficit:
+            return []
+        tried = set()
+        for place in range(start, len(self._candidates)):
+            self._tries -= 1
+            if self._tries < 0 or any(count * self._largest[place][name] < n for name, n in deficit.items()):
+                break
+            each = self._candidates[place]
+            left = _after(deficit, each)
+            if left != deficit and tuple(left.items()) not in tried:
+                tried.add(tuple(left.items()))
+                if (rest := self.cover(left, place + 1, count - 1)) is not None:
+                    return [each, *rest]
+        return None

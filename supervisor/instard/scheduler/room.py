@@ -1,0 +1,123 @@
+"""What is free, of the node or of one user's caps, and what the jobs that wait have claimed of it. It has no I/O."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec import Struct
+
+from instard.model.amounts import Amounts
+from instard.model.line import Entry, Holder
+
+
+class Claim(Struct):
+    """Another job may start if it ends by `horizon`, or needs no more than is `spare`."""
+
+    entry: Entry
+    not_before: Callable[[], float] | None = None  # A claim on a user's caps waits for the node too.
+    horizon: float | None = None  # Worked out only once another job asks.
+    spare: Amounts = {}
+
+
+def lacking(needs: Amounts, free: Amounts) -> list[str]:
+    """A resource that `free` does not name has no limit."""
+    return [resource for resource, amount in needs.items() if amount and amount > free.get(resource, amount)]
+
+
+def less(free: Amounts, needs: Amounts) -> Amounts:
+    return {resource: amount - needs.get(resource, 0) for resource, amount in free.items()}
+
+
+def more(free: Amounts, needs: Amounts) -> Amounts:
+    return {resource: amount + needs.get(resource, 0) for resource, amount in free.items()}
+
+
+class Room:
+    def __init__(self, total: Amounts, free: Amounts, holders: Callable[[], Sequence[Holder]], now: float) -> None:
+        self.total = total
+        self.free = free
+        self._holders = holders
+        self._now = now
+        self._started: list[Holder] = []
+        self._claims: list[Claim] = []
+        self._awaited: set[str] = set()
+
+    def claim(self, entry: Entry, not_before: Callable[[], float] | None = None) -> Callable[[], float]:
+        """Returns what gives the claim's horizon."""
+        claim = Claim(entry, not_before)
+        self._claims.append(claim)
+        self._awaited.update(lacking(entry.needs, self.free))
+        return lambda: self._work_out(claim)
+
+    def may_claim(self, entry: Entry) -> bool:
+        """The first job that waits for each resource may, unless it could not run beside those before it anyway."""
+        if not self._claims:
+            return True
+        beside = self.total
+        for claim in self._claims:
+            beside = less(beside, claim.entry.needs)
+        return not self._awaited.issuperset(lacking(entry.needs, self.free)) and not lacking(entry.needs, beside)
+
+    def claim_outright(self, entry: Entry) -> None:
+        """With no regard to time."""
+        left = self._claims[-1].spare if self._claims else self.free
+        self._claims.append(Claim(entry, None, -math.inf, less(left, entry.needs)))
+
+    def kept_from(self, needs: Amounts, ends: float) -> str | None:
+        """A resource that is free, but that a job which ends then cannot have."""
+        for claim in self._claims:
+            if ends > self._work_out(claim) and (short := lacking(needs, claim.spare)):
+                return short[0]
+        return None
+
+    def take(self, holder: Holder) -> None:
+        for claim in self._claims:
+            if holder.deadline > self._work_out(claim):
+                claim.spare = less(claim.spare, holder.needs)
+        self.free = less(self.free, holder.needs)
+        self._started.append(holder)
+
+    def _work_out(self, claim: Claim) -> float:
+        """A job with no running clock may end at once or never, and the claim must hold either way."""
+        if claim.horizon is None:
+            (soonest, at_best), (_, at_worst) = self.prospects(claim.entry.needs)
+            claim.horizon = self._now if soonest == math.inf else soonest
+            if claim.not_before:
+                claim.horizon = max(claim.horizon, claim.not_before())
+            claim.spare = {resource: min(amount, at_worst[resource]) for resource, amount in at_best.items()}
+        return claim.horizon
+
+    def prospects(self, needs: Amounts) -> tuple[tuple[float, Amounts], tuple[float, Amounts]]:
+        """By the time limits, when there is room at best and at worst, and what is left over then."""
+        holders = [*self._holders(), *self._started]
+        # On a node that has shrunk, some ends only pay back what is overbooked.
+        free = {
+            resource: min(amount, self.total[resource] - sum(each.needs.get(resource, 0) for each in holders))
+            for resource, amount in self.free.items()
+        }
+        at_best = self._first_fit(needs, free, ((each.soonest(self._now), each.needs) for each in holders))
+        return at_best, self._first_fit(needs, free, ((each.deadline, each.needs) for each in holders))
+
+    def _first_fit(self, needs: Amounts, free: Amounts, ends: Iterable[tuple[float, Amounts]]) -> tuple[float, Amounts]:
+        then, when = free, self._now
+        for end, held in sorted(ends, key=lambda pair: pair[0]):
+            if end == math.inf or (end > when and not lacking(needs, then)):
+                break
+            then, when = more(then, held), max(end, when)
+        return (math.inf, less(free, needs)) if lacking(needs, then) else (when, less(then, needs))
+
+
+class Node(Struct):
+    """All that a plan may know beside the line."""
+
+    total: Amounts  # Without what services reserve.
+    free: Amounts
+    caps: Callable[[int], tuple[Amounts, Amounts]]  # A user's, and what is left of them. Both lack what has no cap.
+    holders: Callable[[], Sequence[Holder]]
+    now: float
+
+    def room(self) -> Room:
+        return Room(self.total, self.free, self.holders, self.now)
+
+    def room_of(self, uid: int) -> Room:
+        total, free = self.caps(uid)
+        return Room(total, free, lambda: [each for each in self.holders() if each.uid == uid], self.now)

@@ -1,0 +1,1 @@
+"""`[schedules.NAME]`: a job for each slot of a cron expression."""

@@ -1,0 +1,169 @@
+"""Submits the job of each slot. The job and the slot's mark are one commit, so a slot cannot run twice."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from instar.errors import CallError
+from instard.backend import Support
+from instard.config import model
+from instard.jobs import retention
+from instard.jobs.changes import Jobs
+from instard.model import timetable
+from instard.model.events import Refuse
+from instard.model.job import Record
+from instard.model.timetable import Timetable
+from instard.runner import clock, limits
+from instard.runner.rlimits import require_settable
+from instard.scheduler.queue import Queue
+from instard.schedules.plan import Planned
+from instard.store import Store, topics
+from instard.worker import Alarm, Slice, Worker
+
+log = logging.getLogger(__name__)
+
+_CLOCK_SECONDS = 10.0  # How long a change of the date can go unnoticed.
+_RETRY_SECONDS = 0.1
+_JOBS_KEPT = 100  # Of each schedule, so that a frequent one pushes out nobody's jobs.
+
+
+class Schedules(Worker):
+    def __init__(self, planned: dict[str, Planned], store: Store, jobs: Jobs, config: model.Jobs) -> None:
+        self.planned = planned
+        self._store = store
+        self._jobs = jobs
+        self._config = config
+        self.is_applied = False
+        self.alarm = Alarm()
+        self.may_submit: Callable[[bool], bool] = lambda needs_this_release: True
+
+    def why_one_cannot_run(self, queue: Queue, support: Support) -> str | None:
+        for name, planned in self.planned.items():
+            job, _, problem = planned.job(self._config)
+            try:
+                limits.require_enforceable(job.limits, support)
+                queue.reservations.pool.require_enforceable(job.gpus, support)
+                require_settable(job.rlimits)
+            except CallError as error:
+                problem = str(error)
+            if why := queue.why_never(job):
+                problem = f"it {why}"
+            if job.cwd and not os.path.isdir(job.cwd):
+                problem = f"its cwd, {job.cwd}, is not a directory"
+            if problem:
+                return f"schedule {name}: {problem}"
+        return None
+
+    def apply(self, *, was_down: bool) -> None:
+        """In the transaction of this generation's verdict."""
+        tables, now = self._store.schedules, clock.now().wall
+        for name in set(tables.names()) - self.planned.keys():
+            tables.delete(name)
+        for planned in self.planned.values():
+            table = self._table(planned)
+            if table.rhythm != planned.rhythm:  # The new expression owes nothing for the past.
+                table.through = planned.loaded_at
+            if was_down and not planned.settings.catch_up:
+                table.through = max(table.through, now - timetable.LATE_SECONDS)
+            table.rhythm, table.digest = planned.rhythm, planned.digest
+            tables.save(table)
+        self._store.after_commit(self._begin)
+
+    def _begin(self) -> None:
+        self.is_applied = True
+        self.alarm.ring()
+
+    def _table(self, planned: Planned) -> Timetable:
+        return self._store.schedules.get(planned.name) or Timetable(planned.name, planned.rhythm, "", planned.loaded_at)
+
+    def is_in_force(self, planned: Planned) -> bool:
+        """On probation, only what the generation before would have run too."""
+        return self.is_applied or self._table(planned).digest == planned.digest
+
+    def may_start(self, planned: Planned) -> bool:
+        return self.is_in_force(planned) and self.may_submit(planned.bars_downgrade or not self.is_applied)
+
+    def work(self) -> None:
+        self.alarm.clear()
+        share = Slice()
+        for planned in self.planned.values():
+            if self._review(planned) and share.is_over():
+                return
+
+    def on_failure(self, error: Exception) -> None:
+        log.error("cannot submit the job of a schedule: %s; trying again", error)
+
+    def _review(self, planned: Planned) -> bool:
+        """Returns whether it has taken a slot."""
+        if not self.is_in_force(planned):
+            return False
+        table, now = self._table(planned), clock.now()
+        if table.through > now.wall:  # The clock was set back.
+            table.through = now.wall
+            self._store.schedules.save(table)
+        slot = timetable.next_slot(table, planned.slots, now.wall)
+        if slot is None or slot > now.wall:
+            self.alarm.set(now.mono + (_CLOCK_SECONDS if slot is None else min(slot - now.wall, _CLOCK_SECONDS)))
+            return False
+        if not self.may_start(planned):
+            self.alarm.set(now.mono + _RETRY_SECONDS)
+            return False
+        in_the_way = self.in_the_way(planned)
+        if in_the_way and in_the_way.job.submitted_at > slot:  # That one was late, which is not this slot's fault.
+            self._store.notifier.subscribe(topics.state_of(in_the_way.job.id), self.alarm.ring)
+            return False
+        timetable.take(table, planned.slots, slot, now.wall)
+        self._store.tallies.add("schedule slots", f"{planned.name} {'skipped' if in_the_way else 'submitted'}")
+        if in_the_way:
+            self._skip(table, in_the_way)
+        else:
+            self._submit(planned, table)
+        self.alarm.ring()
+        return True
+
+    def _skip(self, table: Timetable, in_the_way: Record) -> None:
+        table.skipped += 1
+        self._store.schedules.save(table)
+        if table.skipped == 1:
+            line = f"schedule {table.name} skips its slots until job {in_the_way.job.id} has finished"
+            self._store.after_commit(lambda: log.warning("%s", line))
+
+    def last_job(self, planned: Planned) -> Record | None:
+        jobs = self._table(planned).jobs
+        return self._store.jobs.get(jobs[-1]) if jobs else None
+
+    def in_the_way(self, planned: Planned) -> Record | None:
+        last = None if planned.settings.overlap else self.last_job(planned)
+        return last if last and not last.is_finished else None
+
+    def next_at(self, planned: Planned) -> float | None:
+        return timetable.next_slot(self._table(planned), planned.slots, time.time())
+
+    def skipped(self, planned: Planned) -> int:
+        return self._table(planned).skipped
+
+    def start(self, planned: Planned) -> str:
+        """Outside its slots."""
+        return self._submit(planned, self._table(planned))
+
+    def _submit(self, planned: Planned, table: Timetable) -> str:
+        job, spec, problem = planned.job(self._config)
+        job.id, job.submitted_at = str(self._store.jobs.next_number()), clock.now().wall
+        record = Record(job, bars_downgrade=planned.bars_downgrade)
+        self._jobs.add(record, spec)
+        if problem:
+            self._jobs.apply(record, Refuse(problem))
+        table.jobs, table.skipped = [*table.jobs, job.id], 0
+        if self.is_applied:  # A rollback could not bring a job back.
+            self._prune(table)
+        self._store.schedules.save(table)
+        return job.id
+
+    def _prune(self, table: Timetable) -> None:
+        """Ordinary retention takes one that is left here."""
+        for id in table.jobs[:-_JOBS_KEPT]:
+            record = self._store.jobs.get(id)
+            if record and record.is_finished and record.job.schedule == table.name:
+                retention.prune(self._store, id, Slice())
+        table.jobs = table.jobs[-_JOBS_KEPT:]
