@@ -18,12 +18,12 @@ STATUS = b'{"method":"io.instar.Status"}\0'
 
 
 @contextlib.contextmanager
-def instance(config="", backend=None):
+def instance(config="", backend=None, bin=BIN):
     """INSTAR_BENCH_BACKEND chooses the cgroup backend, where the benchmark does not."""
     with tempfile.TemporaryDirectory(prefix="instar-bench-") as folder, Client(dir=folder) as client:
         backend = backend or os.environ.get("INSTAR_BENCH_BACKEND", "auto")
         Path(folder, "instar.toml").write_text(f'{config}\n[cgroup]\nbackend = "{backend}"\n')
-        subprocess.run([BIN / "instard", "--detach", "--dir", folder], check=True)
+        subprocess.run([bin / "instard", "--detach", "--dir", folder], check=True)
         try:
             yield Path(folder), client
         finally:

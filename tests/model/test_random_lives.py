@@ -12,21 +12,43 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from instar.errors import CallError
-from instar.messages import Event, Limits
+from instar.messages import FINAL_STATES, Event, Limits
 from instard.config import model
 from instard.jobs import repair
-from instard.model import events, ids
+from instard.model import arrays, events, ids
 from instard.model.amounts import RESOURCES, needs
+from instard.model.line import holder_of
 from instard.model.states import ARRAY_MOVES, JOB_MOVES, STARTED_STATES
 from tests.support.simulation import Crash, Simulation
 
 EVERY_HOOK = [model.Hook(event, ["hook"], 20) for event in ("prolog", "epilog", "postsuspend", "preresume")]
 PICK = st.integers(0, 50)
+OPTIONS = st.sampled_from(
+    [
+        *(
+            {},
+            {"cpus": 1},
+            {"gpus": 1},
+            {"array": "0-2%2"},
+            {"hold": 30},
+            {"time_seconds": 9},
+            {"begin_at": 1e9 + 1020},
+        ),
+        {"retries": 2, "retry_delay_seconds": 4},
+        {"retries": 1, "retry_delay_seconds": 4, "array": "0-2%2"},
+        {"preemptible": True, "cpus": 1, "array": "0-2%2"},
+        {"preemptible": True, "gpus": 1, "retries": 1},
+        {"priority": 2, "gpus": 1, "cpus": 2},
+    ]
+)
 WISHES = st.sampled_from(
     [
         events.AskStop("cancelled", "cancelled by ann", 5),
         events.AskStop("cancelled", "cancelled by ann", 0),
         events.Requeue("requeued by ann", 5),
+        events.Requeue("requeued by ann", 5, turn=99.5, hold=events.Hold("ann", False)),
+        events.Hold("ann", False),
+        events.Unhold(),
         events.Release(0),
         events.Amend(Limits(cpus=0.5), 20, 1),
         events.Suspend("ann", False),
@@ -48,7 +70,7 @@ class Lives(RuleBasedStateMachine):
         self.node = Simulation(queue=model.Queue(cpus=2, memory=8), hooks=hooks, gpus=1)
         self.machine, self.finished = self.node.machine, {}
         job = self.node.submit()  # Some work runs from the start, or few lives would get far.
-        self.node.submit(array="0-1")
+        self.node.submit(array="0-1", retries=1, cpus=1, preemptible=True)
         for _ in range(3):
             self.hooks_accept()
         self.node.submit(step_of=job)
@@ -68,8 +90,8 @@ class Lives(RuleBasedStateMachine):
         return [record for record in self.node.records() if not record.is_finished]
 
     @rule(
-        options=st.sampled_from([{}, {"cpus": 1}, {"gpus": 1}, {"array": "0-2%2"}, {"hold": 30}, {"time_seconds": 9}]),
-        after=st.sampled_from([None, None, "after_ok", "after_any"]),
+        options=OPTIONS,
+        after=st.sampled_from([None, None, None, "after_ok", "after_any", "after_fail"]),
         pick=PICK,
         settles=st.booleans(),
     )
@@ -95,7 +117,9 @@ class Lives(RuleBasedStateMachine):
             self.one_wish(pick, wish, settles)
 
     def one_wish(self, pick, wish, settles):
-        record = self.pick(pick, self.unfinished())
+        last_tasks = [self.node.record(f"{each.job.id}_2") for each in self.unfinished() if each.job.array]
+        untouched = [each for each in last_tasks if each and not each.is_finished]
+        record = self.pick(pick, self.unfinished() + untouched * isinstance(wish, events.Hold | events.AskStop))
         if record is None or (record.kind == "step" and not isinstance(wish, events.AskStop)):
             return
         if isinstance(wish, events.Amend):
@@ -157,6 +181,15 @@ class Lives(RuleBasedStateMachine):
             without_record = array.array.tasks - sum(each.job.parent == array.id for each in records)
             counts["cancelled" if self.node.record(array.id).stop else "queued"] += without_record
         assert +Counter(bookings.counts()) == +counts
+        ready = {each.job.id for each in records if arrays.standing(each) == "ready"}
+        assert {id for (id,) in self.node.store.rows("SELECT id FROM ready_tasks")} == ready
+        for array in (each for each in records if each.job.array):
+            standings = Counter(arrays.standing(each) for each in records if each.job.parent == array.job.id)
+            assert (array.ready_tasks, array.deferred_tasks) == (standings["ready"], standings["deferred"])
+        holders = {each.id: each for each in self.node.queue.holders.all()}
+        assert holders == {each.job.id: holder_of(each) for each in started}
+        runs = [ids.job_of(child) for child in self.machine.running() if not ids.is_hook(child)]
+        assert len(runs) == len(set(runs))
         for record in records:
             if record.is_finished:
                 assert self.finished.setdefault(record.job.id, record.job) == record.job
@@ -197,6 +230,8 @@ class Lives(RuleBasedStateMachine):
                 self.machine.end(child, 0)
             for array in (each for each in self.unfinished() if each.job.array and each.suspension):
                 self.node.tell(array.job.id, events.Resume("z", True))
+            for held in (each for each in self.unfinished() if each.job.held_by):
+                self.node.tell(held.job.id, events.Unhold())
             self.machine.mono += 6
         raise AssertionError(f"stuck: {self.unfinished()}")
 
@@ -207,7 +242,10 @@ class Lives(RuleBasedStateMachine):
                 assert self.machine.statuses[ids.child_of(record)] == 0
             if job.started_at is not None:
                 assert all(self.node.record(id).job.state == "succeeded" for id in job.after_ok)
-            if record.kind == "job":
+                assert all(self.node.record(id).job.state != "succeeded" for id in job.after_fail)
+                assert all(self.node.record(id).is_finished for id in job.after_any + job.after_fail)
+            assert record.retries_used <= job.retries
+            if record.kind in ("job", "task"):
                 assert [each.run.number for each in earlier] == list(range(1, record.run.number))
 
     def check_events(self):
@@ -217,7 +255,7 @@ class Lives(RuleBasedStateMachine):
             seen[job.id].append(job.state)
         for record in self.node.records():
             states, moves = seen[record.job.id], ARRAY_MOVES if record.job.array else JOB_MOVES
-            assert states[-1] == record.job.state
+            assert states[-1] == record.job.state and not set(states[:-1]) & set(FINAL_STATES)
             assert all(after == before or after in moves[before] for before, after in itertools.pairwise(states))
             if record.job.pid and not record.stop:
                 assert "running" in states

@@ -34,7 +34,7 @@ class Machine:
     """What outlives a daemon: the clock, the keeper and the cgroups. It stands in for the runner."""
 
     def __init__(self):
-        self.mono, self.boot = 1000.0, "boot-1"
+        self.mono, self.boot, self.epoch = 1000.0, "boot-1", 1e9
         self.children, self.unsent = {}, []  # The keeper's reports by child, and the children it has news of.
         self.cgroups, self.frozen = {}, set()  # The processes in each cgroup.
         self.executed, self.terminated, self.statuses = Counter(), Counter(), {}
@@ -47,7 +47,7 @@ class Machine:
         self.groups = SimpleNamespace(trees=trees, of=self.group_of)
 
     def now(self):
-        return Now(self.mono, 1e9 + self.mono, self.boot)
+        return Now(self.mono, self.epoch + self.mono, self.boot)
 
     def group_of(self, record):
         return SimpleNamespace(is_empty=lambda: not self.cgroups.get(ids.cgroup_of(record)), usage=Usage)
@@ -188,9 +188,12 @@ class Simulation:
             job = Job(id, "", "", uid, "queued", [], {}, 0, Limits(memory, cpus=cpus), Usage(), **fields)
             job.parent, job.array = step_of, array and arrays.parse(array, 4)
             record = Record(job, Run(parent.run.number if parent else 1, hold_until=hold and self.machine.mono + hold))
-            if dependencies := {*job.after_ok, *job.after_any}:
-                store.waits.add(id, outcomes(store, dependencies))
+            if dependencies := {*job.after_ok, *job.after_any, *job.after_fail}:
+                store.waits.add(id, outcomes(store, dependencies), wants_failure=bool(job.after_fail))
                 record.is_waiting, record.wake = True, AT_ONCE
+            if job.begin_at:
+                record.awaits_begin, record.wake = True, AT_ONCE
+            record.bars_downgrade = bool(job.retries or job.preemptible or job.begin_at)
             self.jobs.add(record, Spec({}, 0))
             if parent or hold:
                 self.scheduler.start(record)

@@ -1,5 +1,6 @@
-"""A seeded run of random submits, cancels, suspends, deploys, reconfigures and kills, checked against a model.
+"""A seeded run of random submits, retries, holds, preemptions, deploys, reconfigures and kills, against a model.
 
+A schedule has a slot every two seconds throughout.
 As root, it has a greedy user too, and its state is on a disk of its own that fills, freezes and is swept.
 
 usage: python -m tests.support.soak [HANDOFFS [SEED]]
@@ -25,6 +26,14 @@ from tests.support.mishaps import outsider
 CONFIG = """
 [retention]
 jobs = 200
+[gpus]
+devices = ["/dev/full"]
+enforce = false
+[schedules.tick]
+cron = "*/2 * * * * *"
+command = ["sh", "-c", "echo $INSTAR_JOB_ID >>ticks; exit 3"]
+cwd = "."
+overlap = true
 [services.web]
 command = ["sh", "-c", "echo $VERSION >$INSTAR_JOB_ID.version; test ! -e broken && exec sleep 1000000"]
 cwd = "."
@@ -34,6 +43,7 @@ overlap = true
 instances = 2
 settle = "0"
 """
+MAY_DO_NOTHING = ("submit", "finish", "cancel", "suspend", "resume", "hold")
 
 
 class Soak:
@@ -45,27 +55,83 @@ class Soak:
         self.finished = Counter()  # how many have ended in each state,
         self.generation, self.version, self.handoffs, self.rollbacks = 1, 0, 0, 0  # and what has been applied.
         self.done, self.samples, self.kills = Counter(), [], 0
+        self.held, self.runs, self.victim = [], {}, None  # `runs` has the jobs that may run again, and their run.
         self.configure(self.version)
         node.start(*self.prefix)
         self.client.start_services("web")
+        self.first_slot = self.slots()[0]
 
     def configure(self, version, extra=""):
         self.node.configure(CONFIG.format(version=version) + self.hooks + (greed.ACCESS if self.disk else "") + extra)
 
     def expect(self, id, state, exit_code):
         job, ran = self.client.wait(id), self.node.dir / f"{id}.ran"
-        assert (job.state, job.exit_code, ran.read_text()) == (state, exit_code, "x\n"), job
+        assert (job.state, job.exit_code, ran.read_text()) == (state, exit_code, "x\n" * self.runs.pop(id, 1)), job
         ran.unlink()
         self.finished[state] += 1
 
     def pick(self, *states):
         return self.chance.choice([id for id, known in self.live.items() if known[1] in states] or [None])
 
-    def submit(self):
-        if len(self.live) < 20:
-            job, release = self.node.gated(before="echo x >>$INSTAR_JOB_ID.ran;")
+    def submit(self, **options):
+        if len(self.live) < 20 or options:
+            job, release = self.node.gated(before="echo x >>$INSTAR_JOB_ID.ran;", **options)
             until((self.node.dir / f"{job.id}.ran").exists)
             self.live[job.id] = (job.pid, "running", release)
+            return job.id
+
+    def across_trouble(self):
+        self.meanwhile("reconfigure", "reconfigure", "reconfigure_badly", "kill_daemon")
+
+    def runs_again(self, id):
+        self.runs[id] = self.runs.get(id, 1) + 1
+        self.live[id] = (self.node.in_run(id, self.runs[id]).pid, "running", self.live[id][2])
+        until(lambda: (self.node.dir / f"{id}.ran").read_text() == "x\n" * self.runs[id])
+
+    def retry(self):
+        """Its one retry is then used up, so it ends like any other."""
+        id = self.submit(retries=1, retry_delay_seconds=self.chance.choice([0, 0.3]))
+        self.live[id][2]()
+        self.across_trouble()
+        self.runs_again(id)
+
+    def preempt(self):
+        if self.victim not in self.live:
+            self.victim = self.submit(gpus=1, preemptible=True)
+        urgent = self.node.sh("echo x >>$INSTAR_JOB_ID.ran; sleep 0.2", gpus=1, priority=1)
+        was_suspended = self.live[self.victim][1] == "suspended"
+        self.across_trouble()
+        if was_suspended:  # By an admin, which keeps it from being preempted.
+            assert self.client.get_job(urgent).state == "queued"
+            self.client.resume(self.victim)
+        self.expect(urgent, "succeeded", 0)
+        self.runs_again(self.victim)
+
+    def hold(self):
+        if len(self.held) < 5:
+            self.held.append(self.node.sh("echo x >>$INSTAR_JOB_ID.ran", hold=True))
+
+    def unhold(self):
+        if not self.held:
+            self.hold()
+            self.across_trouble()
+        id = self.held.pop(self.chance.randrange(len(self.held)))
+        self.client.unhold(id)
+        self.expect(id, "succeeded", 0)
+
+    def slots(self):
+        """The next slot less those that have had a job, which never changes, and the number of those."""
+        while True:
+            (before,) = self.client.list_schedules()
+            submitted = self.node.metric("instar_schedule_slots_total")
+            if self.client.list_schedules()[0].next_at == before.next_at:
+                return before.next_at - 2 * submitted, submitted
+
+    def check_ticks(self):
+        """A killed keeper can take a job with it before that has written its line."""
+        least = self.slots()[1] - self.node.metric("instar_jobs_finished_total", state="lost")
+        ticks = until(lambda: len(lines := (self.node.dir / "ticks").read_text().split()) >= least and lines)
+        assert len(set(ticks)) == len(ticks) <= self.slots()[1]
 
     def finish(self):
         if id := self.pick("running"):
@@ -191,13 +257,13 @@ class Soak:
         self.meanwhile("reconfigure", "kill_daemon", "submit")
 
     def check(self):
-        jobs = self.client.list_jobs().jobs
-        assert {job.id: (job.pid, job.state) for job in jobs if not job.service} == {
-            id: known[:2] for id, known in self.live.items()
-        }
+        jobs = [job for job in self.client.iter_jobs() if not job.schedule]
+        expected = {id: known[:2] for id, known in self.live.items()} | dict.fromkeys(self.held, (None, "queued"))
+        assert {job.id: (job.pid, job.state) for job in jobs if not job.service} == expected
+        assert self.slots()[0] == self.first_slot
         instances = [job for job in jobs if job.service]
         assert [(self.node.dir / f"{job.id}.version").read_text() for job in instances] == [f"{self.version}\n"] * 2
-        assert all(alive(job.pid) for job in jobs) and self.client.status().generation == self.generation
+        assert all(alive(job.pid) for job in jobs if job.pid) and self.client.status().generation == self.generation
 
     def sample(self):
         status, row = self.client.status(), {"handoffs": self.handoffs}
@@ -214,24 +280,24 @@ class Soak:
         weights = {"reconfigure": 40, "submit": 14, "finish": 6, "cancel": 4, "suspend": 6, "resume": 6, "restart": 4}
         weights |= {"reconfigure_badly": 4, "kill_daemon": 2, "kill_front": 0.3, "kill_keeper": 0.3}
         faults = ["be_greedy", "fill_disk", "freeze_disk", "lock_store", "sweep"] if self.disk else []
-        weights |= dict.fromkeys(faults, 2)
+        weights |= dict.fromkeys(faults, 2) | {"retry": 4, "preempt": 4, "hold": 4, "unhold": 3}
+        faults += ["retry", "preempt", "hold", "unhold"]
         while self.handoffs < handoffs or faults:  # A short run has each fault once, too.
             (action,) = self.chance.choices(list(weights), list(weights.values()))
             action = faults[0] if self.handoffs >= handoffs else action
             faults = [each for each in faults if each != action]
             if action == "kill_keeper" and self.handoffs > handoffs / 4:
                 continue  # One keeper lives through the rest, or a leak in it would not show.
-            before = dict(self.live)
+            before = dict(self.live), list(self.held)
             getattr(self, action)()
-            self.done[action] += (
-                action not in ("submit", "finish", "cancel", "suspend", "resume") or self.live != before
-            )
+            self.done[action] += action not in MAY_DO_NOTHING or (self.live, self.held) != before
             self.check()
             if action == "reconfigure" and self.handoffs > len(self.samples) * (handoffs // 4) - 1:
                 self.sample()
         assert self.node.metric("instar_handoffs_total", result="success") == self.handoffs
         assert self.node.metric("instar_handoffs_total", result="rolled_back") == self.rollbacks
         assert self.node.metric("instar_jobs_finished_total", state="succeeded") == self.finished["succeeded"]
+        self.check_ticks()
         first, last = self.samples[0], self.samples[-1]
         assert all(last[key] <= first[key] + 8 for key in first if key not in ("handoffs", "store MiB"))
 

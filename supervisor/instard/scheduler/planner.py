@@ -119,4 +119,4 @@ def would_delay(first: Entry, node: Node, changed: dict[str, Holder]) -> bool:
     """Whether the first in line gets its room later, if the holders with these ids change so."""
     holders = [changed.get(each.id, each) for each in node.holders()]
     after = Room(node.total, node.free, lambda: holders, node.now).prospects(first.needs)
-    return any(late > early for (early, _), (late, _) in zip(node.room().prospects(first.needs), after, strict=True))
+    return any(late > early for early, late in zip(node.room().prospects(first.needs), after, strict=True))

@@ -77,33 +77,39 @@ class Room:
         self._started.append(holder)
 
     def _work_out(self, claim: Claim) -> float:
-        """A job with no running clock may end at once or never, and the claim must hold either way."""
+        """A job with no running clock may end at any moment. So its end counts for the horizon, but frees no spare."""
         if claim.horizon is None:
-            (soonest, at_best), (_, at_worst) = self.prospects(claim.entry.needs)
+            soonest, _ = self.prospects(claim.entry.needs)
             claim.horizon = self._now if soonest == math.inf else soonest
             if claim.not_before:
                 claim.horizon = max(claim.horizon, claim.not_before())
-            claim.spare = {resource: min(amount, at_worst[resource]) for resource, amount in at_best.items()}
+            holders, then = self._as_it_is()
+            for each in holders:
+                then = more(then, each.needs) if each.deadline <= claim.horizon else then
+            claim.spare = less(then, claim.entry.needs)
         return claim.horizon
 
-    def prospects(self, needs: Amounts) -> tuple[tuple[float, Amounts], tuple[float, Amounts]]:
-        """By the time limits, when there is room at best and at worst, and what is left over then."""
-        holders = [*self._holders(), *self._started]
-        # On a node that has shrunk, some ends only pay back what is overbooked.
-        free = {
-            resource: min(amount, self.total[resource] - sum(each.needs.get(resource, 0) for each in holders))
-            for resource, amount in self.free.items()
-        }
+    def prospects(self, needs: Amounts) -> tuple[float, float]:
+        """When the time limits make room for so much: at best, and at worst."""
+        holders, free = self._as_it_is()
         at_best = self._first_fit(needs, free, ((each.soonest(self._now), each.needs) for each in holders))
         return at_best, self._first_fit(needs, free, ((each.deadline, each.needs) for each in holders))
 
-    def _first_fit(self, needs: Amounts, free: Amounts, ends: Iterable[tuple[float, Amounts]]) -> tuple[float, Amounts]:
-        then, when = free, self._now
+    def _as_it_is(self) -> tuple[list[Holder], Amounts]:
+        """On a node that has shrunk, less than nothing is free, and some ends only make up for that."""
+        holders = [*self._holders(), *self._started]
+        return holders, {
+            resource: min(amount, self.total[resource] - sum(each.needs.get(resource, 0) for each in holders))
+            for resource, amount in self.free.items()
+        }
+
+    def _first_fit(self, needs: Amounts, free: Amounts, ends: Iterable[tuple[float, Amounts]]) -> float:
+        when = self._now
         for end, held in sorted(ends, key=lambda pair: pair[0]):
-            if end == math.inf or (end > when and not lacking(needs, then)):
+            if not lacking(needs, free):
                 break
-            then, when = more(then, held), max(end, when)
-        return (math.inf, less(free, needs)) if lacking(needs, then) else (when, less(then, needs))
+            free, when = more(free, held), max(end, when)
+        return math.inf if lacking(needs, free) else when
 
 
 class Node(Struct):

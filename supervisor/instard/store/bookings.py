@@ -1,6 +1,7 @@
 """What follows from the states of all jobs: how many there are in each, and what they have booked."""
 
 from instar.messages import ACTIVE_STATES
+from instard.model import arrays
 from instard.model.amounts import RESOURCES, Amounts, needs
 from instard.model.job import Record
 from instard.model.states import STARTED_STATES
@@ -26,11 +27,12 @@ class Bookings:
             self._bar_downgrade(1)
 
     def enter_anew(self, record: Record) -> None:
-        """An unfinished job or any array, once the sums are cleared. An array's started tasks enter by themselves."""
+        """An unfinished job or any array, once the sums are cleared. A task with a record enters by itself."""
         job = record.job
         counts = {job.state: 1}
         if job.array:
             counts = {state: count for state, count in job.array.counts.items() if state not in STARTED_STATES}
+            counts["queued"] = arrays.untouched(record)
         amounts: _Amounts = [("jobs", state, count) for state, count in counts.items()]
         amounts.append(("unfinished", str(job.uid), sum(counts.get(state, 0) for state in ACTIVE_STATES)))
         self._tallies.add_all(amounts + (self._book(record, 1) if _is_booked(record) else []))
