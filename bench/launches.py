@@ -14,6 +14,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 from tests.support.installs import RELEASES, Environment, build_wheel, check_out, copy_source
 
 TASKS, AT_ONCE = 500, 8
+LAST_RELEASE = RELEASES[max(RELEASES)]
 
 
 def install(folder, get_source):
@@ -33,7 +34,7 @@ def one_by_one(client):
         client.wait(id)
 
 
-def main(commit=RELEASES[max(RELEASES)], rounds="15"):
+def main(commit=LAST_RELEASE, rounds="15"):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         sources = {"ours": copy_source, "theirs": lambda source: check_out(commit, source)}
         bins = [install(Path(folder, name), get_source) for name, get_source in sources.items()]

@@ -13,6 +13,7 @@ ALL = (
     "reconfigure",
     "status",
     "batch",
+    "launches",
     "scheduling",
     "one_job",
     "size",

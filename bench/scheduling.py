@@ -15,9 +15,9 @@ from pathlib import Path
 import rig
 import traces
 from instard.config import model
-from instard.model.line import Entry, Holder
+from instard.model.line import Entry, Occupant
 from instard.scheduler import planner
-from instard.scheduler.room import Node
+from instard.scheduler.supply import Node
 from instard.store import Store
 
 sys.path.append(str(Path(__file__).parent.parent))
@@ -40,9 +40,9 @@ class Ours:
         self.line.enter(Entry(number, "0 millicpus slots", 0, 0, 1, self.needs(job), job.limit, number))
 
     def choose(self, now, free, running):
-        holders = [Holder(str(n), 0, self.needs(job), start + job.limit) for n, (job, start) in running.items()]
+        occupants = [Occupant(str(n), 0, self.needs(job), start + job.limit) for n, (job, start) in running.items()]
         left = self.total | {"millicpus": free * 1000, "slots": SLOTS - len(running)}
-        node = Node(self.total, left, lambda uid: ({}, {}), lambda: holders, now)
+        node = Node(self.total, left, lambda uid: ({}, {}), lambda: occupants, now)
         starts = planner.plan(self.line, node, self.rules, SLOTS).starts
         for number in starts:
             self.line.leave(str(number))

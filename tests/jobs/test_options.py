@@ -59,6 +59,9 @@ def test_only_its_user_can_read_the_copy_of_a_script(shared):
         (["--sweep", "a=1,$(id)", "env", "sh", "-ec", "echo {a}"], None, 'write "$a" for {a}'),
         (["--sweep", "a-b=1", "true"], None, "cannot be swept"),
         (["--sweep", "INSTAR_RUN=1", "true"], None, "cannot be swept"),
+        (["--sweep", "CUDA_VISIBLE_DEVICES=0,1", "true"], None, "with --gpus 1"),
+        (["--each", "-", "echo", "{}" * 100], "x" * 4000, "also with its values filled in"),
+        (["--each", "-", "--sweep", "a=" + "x" * 3000, "true"], "x" * 3000, "at most 4096 characters"),
         (["--sweep", "a=1,2", "--array", "0-2", "true"], None, "make the tasks 0-1"),
         (["--sweep", "a=1,2", "--output", "same", "true"], None, "overwrite each other"),
         ([*(f"--sweep={name}=1,2,3,4" for name in "abcdefghijk"), "true"], None, "at most 1000000 tasks"),
@@ -89,6 +92,11 @@ def test_a_sweep_is_the_product_and_outlives_the_daemon(node):
     assert [node.output(f"{id}_{index}").decode() for index in range(4)] == [
         f"{seed} {lr} --lr={lr} {{other}} {{}}\n" for lr in ("0.1", "{seed}, x") for seed in (1, 2)
     ]
+
+
+def test_a_task_shows_its_values_also_in_a_long_command_and_a_script_keeps_its_name(shared):
+    id = shared.client.submit(["{}", "{}", "x" * 2000], script=b"basename $0", each=["{}{}"])
+    assert shared.client.wait(f"{id}_0").command[:2] == ["{}", "{}{}"] and shared.output(f"{id}_0") == b"{}\n"
 
 
 def test_an_item_stays_one_argument(shared):

@@ -61,6 +61,7 @@ def test_a_later_run_outlives_its_keeper_and_its_store(node):
     node.start()
     until(lambda: node.client.list_jobs().jobs)
     assert (node.client.get_job(job.id).pid, node.output(job.id)) == (job.pid, b"up\nup\n")
+    assert "its command is unknown" in node.cli("requeue", job.id, status=1).stderr
     node.client.cancel(job.id)
     assert node.client.wait(job.id).state == "cancelled" and not alive(job.pid)
 
@@ -199,6 +200,15 @@ def test_rerun_includes_tasks_that_never_started_and_refuses_what_has_not_ended(
     shared.client.wait(array)
     again = shared.client.rerun(array, failed=True, hold=True)
     assert shared.client.cancel(again).array.indices == "1-4999"
+
+
+def test_rerun_keeps_the_rlimits_that_were_chosen_and_not_those_of_an_old_config(idle):
+    idle.configure("[jobs]\nrlimits = { nofile = 777 }")
+    node = idle.start()
+    job = node.finished("false", rlimits={"core": 0})
+    node.configure()
+    node.client.reconfigure()
+    assert node.client.wait(node.client.rerun(job.id)).rlimits == {"core": "0"} != job.rlimits
 
 
 def test_the_environment_of_a_failed_job_goes_after_its_time(idle):

@@ -248,6 +248,8 @@ case(with_hook(P.MEASURED), TICK, wake=BEGAN + 30)
 case(at(P.MEASURED), on.Removed(), P.EPILOG, job__state="running")
 case(at(P.MEASURED, hook="epilog"), on.Removed(), P.EPILOG, [do.LaunchHook], BEGAN + 30, job__state="stopping")
 case(at(P.EPILOG), TICK, wake=BEGAN + 30)
+case(at(P.EPILOG), AGAIN, runs_again=False)
+case(Life(*RETRIED, hook="epilog", retries=1), replace(AGAIN, hold=HOLD), asks=[do.Announce], job__held_by="ann")
 done, again = at(P.MEASURED), at(P.RUNNING, on.Requeue("again", 1), EXITS, on.Seen(True))
 for life in (done, again):
     life.only(on.Removed())

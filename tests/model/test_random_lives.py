@@ -17,7 +17,7 @@ from instard.config import model
 from instard.jobs import repair
 from instard.model import arrays, events, ids
 from instard.model.amounts import RESOURCES, needs
-from instard.model.line import holder_of
+from instard.model.line import occupant_of
 from instard.model.states import ARRAY_MOVES, JOB_MOVES, STARTED_STATES
 from tests.support.simulation import Crash, Simulation
 
@@ -186,8 +186,8 @@ class Lives(RuleBasedStateMachine):
         for array in (each for each in records if each.job.array):
             standings = Counter(arrays.standing(each) for each in records if each.job.parent == array.job.id)
             assert (array.ready_tasks, array.deferred_tasks) == (standings["ready"], standings["deferred"])
-        holders = {each.id: each for each in self.node.queue.holders.all()}
-        assert holders == {each.job.id: holder_of(each) for each in started}
+        occupants = {each.id: each for each in self.node.queue.occupants.all()}
+        assert occupants == {each.job.id: occupant_of(each) for each in started}
         runs = [ids.job_of(child) for child in self.machine.running() if not ids.is_hook(child)]
         assert len(runs) == len(set(runs))
         for record in records:

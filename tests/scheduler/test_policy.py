@@ -7,10 +7,10 @@ from collections import defaultdict
 
 import pytest
 
-from instard.model.line import Entry, Holder
+from instard.model.line import Entry, Occupant
 from instard.scheduler import forecast, planner, preemption
 from instard.scheduler.order import FairRanks, Ranks
-from instard.scheduler.room import Node
+from instard.scheduler.supply import Node
 from instard.store import Store
 
 TOTAL = {"millicpus": 8, "memory": 8, "gpus": 4, "slots": 7}
@@ -35,7 +35,7 @@ class World:
         self.entries, self.seconds, self.preemptible = {}, {}, set()
         self.use = defaultdict(lambda: dict.fromkeys(TOTAL, 0.0))
         ranks = (lambda: FairRanks(self.use.__getitem__, shares or {}, TOTAL)) if fair else Ranks
-        self.rules = planner.Rules(backfill, True, 0, ranks)
+        self.rules = planner.Rules(backfill, lambda: True, 0, ranks)
 
     def add(self, needs, limit, seconds=None, *, uid=3, priority=0, preemptible=False):
         number, lane = next(self.numbers), " ".join([str(uid), *filter(needs.get, needs)])
@@ -64,27 +64,32 @@ class World:
         return [iter(entries) for entries in shapes.values() if entries[0].fits(most)]
 
     def node(self):
-        def left(most, holders):
-            return {name: amount - sum(each.needs[name] for each in holders) for name, amount in most.items()}
+        def left(most, occupants):
+            return {name: amount - sum(each.needs[name] for each in occupants) for name, amount in most.items()}
 
-        holders = list(self.running.values())
+        occupants = list(self.running.values())
 
         def caps(uid):
-            return self.caps.get(uid, {}), left(self.caps.get(uid, {}), [each for each in holders if each.uid == uid])
+            return self.caps.get(uid, {}), left(self.caps.get(uid, {}), [each for each in occupants if each.uid == uid])
 
-        return Node(TOTAL, left(TOTAL, holders), caps, lambda: holders, self.now)
+        return Node(TOTAL, left(TOTAL, occupants), caps, lambda: occupants, self.now)
 
     def plan(self):
         plan = planner.plan(self, self.node(), self.rules, 100)
         for entry in map(self.waiting.pop, plan.starts):
             number, deadline = entry.number, self.now + entry.seconds
-            holder = Holder(str(number), entry.uid, entry.needs, deadline, 0, entry.priority, self.now)
-            holder.is_preemptible = number in self.preemptible
-            self.running[number], self.ends[number] = holder, self.now + self.seconds[number]
+            occupant = Occupant(str(number), entry.uid, entry.needs, deadline, 0, entry.priority, self.now)
+            occupant.is_preemptible = number in self.preemptible
+            self.running[number], self.ends[number] = occupant, self.now + self.seconds[number]
             self.started[number] = self.now
         for number in map(int, plan.victims):
-            holder, self.ends[number] = self.running[number], self.now + self.chance.uniform(0.1, 2)
-            holder.deadline, holder.is_preemptible, holder.is_leaving, holder.is_preempted = 0, False, True, True
+            occupant, self.ends[number] = self.running[number], self.now + self.chance.uniform(0.1, 2)
+            occupant.deadline, occupant.is_preemptible, occupant.is_leaving, occupant.is_preempted = (
+                0,
+                False,
+                True,
+                True,
+            )
         for uid, most in (None, TOTAL), *self.caps.items():
             held = [each.needs for each in self.running.values() if uid in (None, each.uid)]
             assert all(sum(needs[name] for needs in held) <= amount for name, amount in most.items()), "overbooked"
@@ -93,8 +98,8 @@ class World:
     def advance(self, most=math.inf):
         seconds = min(most, min(self.ends.values(), default=math.inf) - self.now)
         self.now += seconds
-        for holder, name in itertools.product(self.running.values(), TOTAL):
-            self.use[holder.uid][name] += holder.needs[name] * seconds
+        for occupant, name in itertools.product(self.running.values(), TOTAL):
+            self.use[occupant.uid][name] += occupant.needs[name] * seconds
         for use, name in itertools.product(self.use.values(), TOTAL):
             use[name] *= 0.5 ** (seconds / 200)
         for number in [number for number, end in self.ends.items() if end <= self.now + 1e-9]:
@@ -107,10 +112,10 @@ class World:
             self.advance()
         assert not self.waiting
 
-    def start_of(self, entry, holders, ends):
-        """When it fits the node and its user's caps, if the holders end then."""
-        for when in sorted({self.now, *(ends[each.id] for each in holders)} - {math.inf}):
-            left = [each for each in holders if ends[each.id] > when]
+    def start_of(self, entry, occupants, ends):
+        """When it fits the node and its user's caps, if the occupants end then."""
+        for when in sorted({self.now, *(ends[each.id] for each in occupants)} - {math.inf}):
+            left = [each for each in occupants if ends[each.id] > when]
             own = [each for each in left if each.uid == entry.uid]
             if fits(entry.needs, left, TOTAL) and fits(entry.needs, own, self.caps.get(entry.uid, {})):
                 return max(when, self.now)
@@ -118,13 +123,13 @@ class World:
 
     def meddle(self):
         """A job is given more time, loses its limit, or is suspended for a while."""
-        holder = self.chance.choice(list(self.running.values()))
-        if holder.deadline == math.inf or holder.is_leaving:
+        occupant = self.chance.choice(list(self.running.values()))
+        if occupant.deadline == math.inf or occupant.is_leaving:
             return
         how = self.chance.choice(["more", "unlimited", "suspended"])
-        holder.left = holder.deadline - self.now if how == "suspended" else 0
-        holder.deadline = holder.deadline + 15 if how == "more" else math.inf
-        self.ends[int(holder.id)] += 10
+        occupant.left = occupant.deadline - self.now if how == "suspended" else 0
+        occupant.deadline = occupant.deadline + 15 if how == "more" else math.inf
+        self.ends[int(occupant.id)] += 10
 
 
 @pytest.mark.parametrize("fair", [False, True])
@@ -138,13 +143,14 @@ def test_nothing_is_overbooked_and_backfill_delays_no_first_job(fair):
             if world.running and world.chance.random() < 0.2:
                 world.meddle()
             plan = world.plan()
-            holders = list(world.running.values())
-            for _ in range(8 if plan.backfilled else 0):  # A job with no running clock ends at any moment, or never.
-                moments = {h.id: h.soonest(world.now) + world.chance.choice([0, 2, 20, math.inf]) for h in holders}
-                ends = {h.id: moments[h.id] if h.deadline == math.inf else h.deadline for h in holders}
-                without = [each for each in holders if int(each.id) not in plan.backfilled]
-                assert world.start_of(plan.first, holders, ends) == world.start_of(plan.first, without, ends), seed
-            backfilled += len(plan.backfilled)
+            occupants = list(world.running.values())
+            passed = [number for number, whom in plan.backfilled.items() if plan.first and plan.first.number in whom]
+            for _ in range(8 if passed else 0):  # A job with no running clock ends at any moment, or never.
+                moments = {h.id: h.soonest(world.now) + world.chance.choice([0, 2, 20, math.inf]) for h in occupants}
+                ends = {h.id: moments[h.id] if h.deadline == math.inf else h.deadline for h in occupants}
+                without = [each for each in occupants if int(each.id) not in passed]
+                assert world.start_of(plan.first, occupants, ends) == world.start_of(plan.first, without, ends), seed
+            backfilled += len(passed)
             world.advance(world.chance.uniform(0, 6))
         world.drain()
     assert backfilled > 200
@@ -157,8 +163,8 @@ def test_the_oldest_job_starts_when_the_limits_promised_and_whenever_it_fits():
             world.add_random(exact=True)
             world.plan()
             if world.waiting:
-                oldest, holders = min(world.waiting), list(world.running.values())
-                start = world.start_of(world.waiting[oldest], holders, {each.id: each.deadline for each in holders})
+                oldest, occupants = min(world.waiting), list(world.running.values())
+                start = world.start_of(world.waiting[oldest], occupants, {each.id: each.deadline for each in occupants})
                 whole = lambda entry: (1, 1)  # noqa: E731
                 assert next(forecast.starts(world, world.node(), Ranks(), whole, backfill=True)) == (oldest, start)
                 assert world.now < start == promised.setdefault(oldest, start)
@@ -220,20 +226,20 @@ def test_users_with_no_past_take_turns_at_once():
 def test_the_fewest_victims_are_found_or_none():
     chance = random.Random(1)
     for _ in range(400):
-        holders = [Holder(str(n), 1, amounts(*(chance.randint(0, 4) for _ in range(3)))) for n in range(8)]
+        occupants = [Occupant(str(n), 1, amounts(*(chance.randint(0, 4) for _ in range(3)))) for n in range(8)]
         deficit = {name: chance.randint(1, 14) for name in chance.sample(["millicpus", "memory", "gpus"], 2)}
 
         def covers(some, deficit=deficit):
             return all(sum(each.needs[name] for each in some) >= amount for name, amount in deficit.items())
 
-        subsets = (some for count in range(9) for some in itertools.combinations(holders, count))
+        subsets = (some for count in range(9) for some in itertools.combinations(occupants, count))
         best = next(filter(covers, subsets), None)
-        assert preemption.fewest(deficit, holders) == (best and list(best))
+        assert preemption.fewest(deficit, occupants) == (best and list(best))
 
 
 def test_very_many_victims_are_chosen_without_a_search():
-    holders = [Holder(str(n), 1, amounts(1 + n % 3, 3 - n % 3)) for n in range(3000)]
-    assert len(preemption.fewest({"millicpus": 1500}, holders)) == 500
+    occupants = [Occupant(str(n), 1, amounts(1 + n % 3, 3 - n % 3)) for n in range(3000)]
+    assert len(preemption.fewest({"millicpus": 1500}, occupants)) == 500
 
 
 def test_a_job_is_preempted_only_for_one_of_higher_priority_that_then_starts():
@@ -244,7 +250,7 @@ def test_a_job_is_preempted_only_for_one_of_higher_priority_that_then_starts():
             world.add_random(preemptible=world.chance.random() < 0.8, priority=-1)
         for _ in range(10):
             world.plan()
-            for _ in range(world.chance.randint(1, 2)):
+            for _ in range(world.chance.randint(1, 3)):
                 world.add_random()
             victims = world.plan().victims
             preempted += len(victims)
@@ -269,7 +275,8 @@ def test_the_forecast_follows_an_array_wave_by_wave():
     starts = forecast.starts(
         world, world.node(), Ranks(), lambda e: (7, 3) if e.number == array else (1, 1), backfill=True
     )
-    assert dict(starts) == {array: 0, after: 30, unknown[0]: 0, unknown[1]: math.inf}
+    waves = [(array, start) for start in (0, 0, 0, 10, 10, 10, 20)]
+    assert list(starts) == [*waves, (after, 30), (unknown[0], 0), (unknown[1], math.inf)]
 
 
 def test_the_stores_line_gives_what_this_one_does(tmp_path):

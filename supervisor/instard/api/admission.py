@@ -10,6 +10,8 @@ from instard.api import scripts
 from instard.backend import Support
 from instard.config.model import JobLimits, Jobs
 from instard.errors import refusal
+from instard.gpus.pool import without_selectors
+from instard.model import sweeps
 from instard.model.job import Spec
 from instard.rpc.access import Caller, uid_named, user_name
 from instard.runner import limits
@@ -125,6 +127,14 @@ def _refuse_queue_options(request: SubmitRequest, why: str) -> None:
             raise refusal("InvalidRequest", f"{why}, so it takes no {option}")
 
 
+def check_sweep(request: SubmitRequest, axes: sweeps.Axes) -> None:
+    if ours := request.sweep.keys() - without_selectors(dict.fromkeys(request.sweep, "")):
+        raise refusal("InvalidRequest", f"{min(ours)} cannot be swept; with --gpus 1, each task gets a GPU of its own")
+    if sum(map(len, request.command)) + sweeps.most_added(request.command, axes) > MAX_COMMAND_BYTES:
+        raise refusal("LimitExceeded", "a command is at most 256 KiB, also with its values filled in")
+    sweeps.require_no_shell_reads(request.command, axes)
+
+
 def admit_step(request: SubmitRequest, caller: Caller, parent: Job) -> tuple[Job, Spec]:
     for field, option in _NOT_FOR_STEPS.items():
         if getattr(request, field) not in (None, []):
@@ -171,7 +181,7 @@ def _admit(request: SubmitRequest, caller: Caller, uid: int) -> tuple[Job, Spec]
     terminal = (request.terminal.rows, request.terminal.columns) if request.terminal else None
     spec = Spec(inherited | request.env, request.umask, request.nice, request.stdin, terminal, request.attached)
     spec.shell_managed = [name for name in _SHELL_MANAGED if name in inherited and name not in request.env]
-    spec.chosen_env = list(request.env)
+    spec.chosen_env, spec.chosen_rlimits = list(request.env), request.rlimits
     if "%" in f"{job.output}{job.error}":
         spec.patterns = job.output, job.error
     if request.script is not None:

@@ -41,6 +41,7 @@ class Queries:
             self._measure(record)
             if _waits(record):
                 record.job.position = outlook.position(record)
+                record.job.expected_start_at = yield from outlook.expected_start(record)
             yield
             for id in tasks:
                 if task := self._store.jobs.get(id):
@@ -59,8 +60,6 @@ class Queries:
         is_idle_array = job.array and job.state == "running" and ("running" not in job.array.counts or job.held_by)
         if job.state == "queued" or is_idle_array:
             job.reason = outlook.reason(record if record.is_deferred else array or record)
-        if _waits(record):
-            job.expected_start_at = outlook.expected_start(record)
         if job.elapsed_seconds is None:
             job.elapsed_seconds = record.elapsed(clock.now())
         return self._store.jobs.started_member_ids(job.id) if job.array and not record.is_finished else []

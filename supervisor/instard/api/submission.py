@@ -5,7 +5,7 @@ import msgspec
 from instar import messages as m
 from instar._units import format_size
 from instard.api import inheritance, parts
-from instard.api.admission import admit, admit_step
+from instard.api.admission import admit, admit_step, check_sweep
 from instard.api.as_service import as_service
 from instard.api.intake import HANDOFF_OVER, Intake
 from instard.api.lookup import find_own, outcomes
@@ -77,7 +77,8 @@ class Submission:
         self._add(record, spec, request, call.caller, axes)
         if request.now or request.part:
             outlook = Outlook(self._store, self._queue)
-            if why := outlook.reason(record):
+            if int(job.id) not in outlook.plan.starts:
+                why = outlook.reason(record) or "the queue is being sorted; try again"
                 raise refusal("CannotStart", f"this job cannot start now: {why}")
             self._scheduler.start(record, plan=outlook.plan)
         return record
@@ -89,7 +90,8 @@ class Submission:
         array = arrays.parse(text, max(self._queue.total()["millicpus"] // 1000, 1))
         if axes and any(span[-1] >= tasks for span in arrays.ranges(array.indices)):
             raise refusal("InvalidRequest", f"the values make the tasks 0-{tasks - 1}, and --array names others")
-        sweeps.require_no_shell_reads(request.command, axes)
+        if axes:
+            check_sweep(request, axes)
         return array
 
     def _add_step(self, request: m.SubmitRequest, call: Call, parent: Record) -> Record:
@@ -117,7 +119,7 @@ class Submission:
         spec.by_user = not caller.is_admin
         self._jobs.add(record, spec)
         if axes:
-            self._store.sweeps.put(record.job.id, axes)
+            self._store.sweeps.put(record.job, axes)
         self._room.require(record.job.uid, by_admin=caller.is_admin)
 
     def _require_within_caps(self, record: Record) -> None:

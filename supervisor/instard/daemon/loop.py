@@ -54,8 +54,11 @@ class Loop:
             await self._server.nap(min(self._next_due(), self._store.upkeep.due_at()) - time.monotonic())
 
     def _next_due(self) -> float:
-        calls = self._calls_not_before if self._server.writers else math.inf
-        return min(calls, *map(self._due_at, self._not_before))
+        due = self._calls_not_before if self._server.writers else math.inf
+        for worker, not_before in self._not_before.items():  # This runs several times a turn, so it calls nothing.
+            if worker.alarm.at < due and not_before < due:
+                due = worker.alarm.at if worker.alarm.at > not_before else not_before
+        return due
 
     def _due_at(self, worker: Worker) -> float:
         return max(worker.alarm.at, self._not_before[worker])

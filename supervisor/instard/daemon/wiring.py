@@ -15,12 +15,12 @@ from instard import linux
 from instard.api import draining, feeds, parts, pruning, schedules, usage
 from instard.api.control import Control
 from instard.api.health import Health
-from instard.api.holding import Holding
 from instard.api.intake import Intake
 from instard.api.interface import interface
 from instard.api.names import Names
 from instard.api.overview import About, Overview
 from instard.api.queries import Queries
+from instard.api.queueing import Queueing
 from instard.api.rerunning import Rerunning
 from instard.api.services import ServiceMethods
 from instard.api.streams import StreamMethods
@@ -179,7 +179,7 @@ class Daemon:
         queries = Queries(store, jobs, self._runner.groups, queue)
         control = Control(config.jobs, store, jobs, queue, self._runner.groups)
         suspending = Suspending(store, jobs, queue, config.jobs.vote_ttl)
-        holding = Holding(config.jobs, store, jobs, queue, self._intake)
+        queueing = Queueing(config.jobs, store, jobs, queue, self._intake)
         streams = StreamMethods(store, self._streams, self._keeper)
         services = ServiceMethods(store, self._deploys, self._intake, self._view)
         with_fresh_hardware, with_fresh_env = self._hardware.check_before, self._env_files.check_before
@@ -193,9 +193,9 @@ class Daemon:
             "ListProcesses": queries.list_processes,
             "Wait": queries.wait,
             "Cancel": control.cancel,
-            "Hold": holding.hold,
-            "Unhold": holding.unhold,
-            "Requeue": holding.requeue,
+            "Hold": queueing.hold,
+            "Unhold": queueing.unhold,
+            "Requeue": queueing.requeue,
             "Rerun": with_fresh_hardware(Rerunning(config.jobs, store, submission).rerun),
             "ListRuns": queries.list_runs,
             "ListSchedules": functools.partial(schedules.list_schedules, self._schedules),
@@ -244,7 +244,8 @@ class Daemon:
         stand_in.start()
 
     def _wire_loop(self) -> None:
-        workers = [self._job_loop, self._hardware, self._services, self._schedules, self._scheduler, self._retention]
+        scheduled = [self._schedules] if self._schedules.planned else []
+        workers = [self._job_loop, self._hardware, self._services, *scheduled, self._scheduler, self._retention]
         loop = Loop(self._store, self._server, self._varlink, workers)
         self._store.upkeep.on_loss = functools.partial(losses.go_on, self._store, self._keeper, self._server)
         loop.after_turn = self._keeper.flush

@@ -10,7 +10,7 @@ from instar.errors import CallError
 from instard.config import model as config
 from instard.model import arrays, effects, lifecycle, sweeps
 from instard.model.events import Amend, AskStop, Event, FreezeTried, Resume, Suspend, Thawed
-from instard.model.job import Record, Spec
+from instard.model.job import Recipe, Record, Spec
 from instard.model.transition import Surroundings
 from instard.runner import clock
 from instard.runner.actions import Runner
@@ -32,6 +32,7 @@ class Jobs:
 
     def add(self, record: Record, spec: Spec) -> None:
         job = record.job
+        record.has_recipe = not job.service and Recipe.of(spec) != Recipe()
         spec_bytes = self._store.specs.put(record, spec)
         if not job.service:
             self._store.charges.add(record, spec_bytes)
@@ -70,7 +71,7 @@ class Jobs:
         """Gives a task its values from the array's sweep."""
         if array.has_sweep:
             task.job.variables = sweeps.values_at(self._store.sweeps.get(array.job), task.job.array_index or 0)
-            task.job.command = sweeps.fill(array.job.command, task.job.variables)
+            task.job.command = sweeps.fill(array.job, task.job.variables)
 
     def catch_up(self, array: Record) -> None:
         """Stops the tasks that the array's stop has not reached."""
@@ -185,7 +186,7 @@ class Jobs:
             store.queue.alarm.ring()
         is_plain = record.kind == "job" and job.id.isdecimal()  # A salvaged task has lost its array.
         if record.kind == "array" or (is_plain and "queued" in (before.job.state, job.state)):
-            store.queue.follow(record)
+            store.queue.follow(record, before)
         if before.is_set_back or record.is_set_back:
             store.queue.follow_task(record)
         if has_moved:
@@ -217,8 +218,8 @@ class Jobs:
     def _close_books(self, record: Record) -> None:
         store = self._store
         store.waits.end(record.job)  # They move in a later turn, so that a long chain of them holds up no call.
-        if record.kind in ("job", "array") and not record.job.schedule:
-            with_env = self._keeps_environments and record.job.state != "succeeded"
+        with_env = self._keeps_environments and record.job.state != "succeeded"
+        if (with_env or record.has_recipe) and record.kind in ("job", "array") and not record.job.schedule:
             store.recipes.keep(record.job.id, record.job.uid, clock.now().wall, with_env=with_env)
         if record.kind != "task":
             store.specs.delete(record.job.id)  # Environments hold secrets.

@@ -52,7 +52,9 @@ def _revive(store: Store, job: Job, tree: str) -> Record:
     number = store.jobs.run_number(job.id)
     run = Run(number, clock.now().boot, tree, gpus, launched=job.pid is not None)
     steps = 0 if job.array else len(store.jobs.all_member_ids(job.id, -1))
-    return Record(job, run, bars_downgrade=number > 1 or bool(job.retries or job.preemptible), steps=steps)
+    record = Record(job, run, bars_downgrade=number > 1 or bool(job.retries or job.preemptible), steps=steps)
+    record.retries_used, record.is_cancelled = min(number - 1, job.retries), job.state == "stopping"
+    return record
 
 
 def _judge(revived: Record, state: str, why: str, *, is_first_time: bool) -> Record:

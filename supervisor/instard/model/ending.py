@@ -116,6 +116,12 @@ def removed(transition: Transition, event: events.Removed) -> None:
         transition.move("stopping", "runs its epilog")
 
 
+def requeue(transition: Transition, event: events.Requeue) -> None:
+    """Its epilog has been told whether this run is the last, and that stands."""
+    if outcome.cause_of_next_run(transition.record, transition.now.boot):
+        stopping.requeue(transition, event)
+
+
 def finish_after_epilog(transition: Transition, event: events.Tick) -> None:
     record = transition.record
     if record.run.chain:

@@ -27,7 +27,7 @@ class Start(Event, frozen=True):
     gpu_devices: list[str] = []
     gpu_env: dict[str, str] = {}
     oom_before: int | None = None
-    overtook: int | None = None
+    overtook: list[int] = []
 
 
 class Refuse(Event, frozen=True):

@@ -40,6 +40,7 @@ class Spec(Struct, omit_defaults=True):
     shared_env: str | None = None  # In the store, this digest stands for a large `env`.
     by_user: bool = False  # No admin submitted it, so its log counts towards a cap.
     script: bytes | None = None
+    chosen_rlimits: dict[str, str] = {}  # The job's have those of the config too, once it has started.
     chosen_env: list[str] = []  # The variables that were set for it, and not inherited.
     patterns: tuple[str | None, str | None] | None = None  # Its output and error, before %j and %a are filled in.
 
@@ -49,12 +50,18 @@ class Recipe(Struct, omit_defaults=True):
 
     umask: int = 0o022
     nice: int = 0
-    nice_is_inherited: bool = False
     stdin: bool = False
     terminal: tuple[int, int] | None = None
     script: bytes | None = None
+    chosen_rlimits: dict[str, str] = {}
     chosen_env: list[str] = []
     patterns: tuple[str | None, str | None] | None = None
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Recipe":
+        recipe = cls(*(getattr(spec, name) for name in cls.__struct_fields__))
+        recipe.nice = 0 if spec.nice_is_inherited else spec.nice
+        return recipe
 
 
 class Stop(Struct, omit_defaults=True):
@@ -143,7 +150,7 @@ class Run(Struct, omit_defaults=True):
     log_start: int = 0  # Where an instance's output starts in its service's log.
     probe: str | None = None  # The address of an instance's own socket.
     oom_before: int | None = None  # The OOM kills that a step's job had counted when the step began.
-    overtook: int | None = None  # The job that was first in line when this one was backfilled.
+    overtook: list[int] = []  # The jobs whose claims it passed, if it was backfilled.
 
 
 class Record(Struct, omit_defaults=True):
@@ -177,6 +184,7 @@ class Record(Struct, omit_defaults=True):
     ready_tasks: int = 0  # Of its tasks that are set back, those that wait only for room,
     deferred_tasks: int = 0  # and the others.
     has_sweep: bool = False
+    has_recipe: bool = False  # Its spec has something that a rerun needs, beside the environment.
     worst: tuple[int, str, int | None, int | None] | None = None  # An array's first failure.
     began: tuple[str, float] | None = None  # The boot and the time in which an array's first task started.
 

@@ -253,6 +253,7 @@ TABLE = Table(
         },
         Phase.EPILOG: {
             **_AFTER_THE_EXIT,
+            on.Requeue: Cell(ending.requeue),
             on.Tick: _tick(ending.finish_after_epilog, Phase.FINISHED, Phase.QUEUED, Phase.WAITING),
         },
         Phase.FINISHED: {},

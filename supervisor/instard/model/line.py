@@ -28,7 +28,7 @@ def entry_of(record: Record, quota: int) -> Entry:
     return Entry(number, lane(job), job.priority, job.uid, quota, needs(job), seconds, record.turn or number)
 
 
-class Holder(Struct):
+class Occupant(Struct):
     id: str
     uid: int
     needs: Amounts
@@ -44,20 +44,21 @@ class Holder(Struct):
         return now + self.left if self.deadline == math.inf else self.deadline
 
 
-def holder_of(record: Record) -> Holder:
+def occupant_of(record: Record) -> Occupant:
     job, run, suspension = record.job, record.run, record.suspension
-    holder = Holder(job.id, job.uid, needs(job), priority=job.priority, started=run.started or math.inf)
+    occupant = Occupant(job.id, job.uid, needs(job), priority=job.priority, started=run.started or math.inf)
     if record.is_ending:
-        holder.deadline, holder.is_leaving, holder.is_preempted = 0.0, True, record.was_preempted
-        return holder
+        is_stuck = (job.reason or "").startswith("stuck")
+        occupant.deadline, occupant.is_leaving, occupant.is_preempted = 0.0, True, record.was_preempted and not is_stuck
+        return occupant
     # Preempting a job that an admin has suspended would let it run again.
-    holder.is_preemptible = job.preemptible and not (suspension and suspension.by_admin)
+    occupant.is_preemptible = job.preemptible and not (suspension and suspension.by_admin)
     if job.time_seconds is None:
-        return holder
+        return occupant
     if run.started is None:
-        holder.left = job.time_seconds
+        occupant.left = job.time_seconds
     elif suspension and suspension.frozen is not None:
-        holder.left = max(run.started + job.time_seconds + job.suspended_seconds - suspension.frozen, 0)
+        occupant.left = max(run.started + job.time_seconds + job.suspended_seconds - suspension.frozen, 0)
     else:
-        holder.deadline = record.deadline or math.inf
-    return holder
+        occupant.deadline = record.deadline or math.inf
+    return occupant

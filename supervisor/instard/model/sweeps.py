@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Iterable
 
+from instar.messages import Job
 from instard.errors import refusal
 from instard.model.arrays import MAX_TASKS
 
 Axes = list[tuple[str, list[str]]]  # The name of a variable, and its values.
 ITEM = "INSTAR_ITEM"
-_MAX_VALUE = 4096
+_MAX_VALUES = 4096
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w*)\}")  # ${lr} is a shell's, which finds the variable.
 _PLAIN = re.compile(r"[\w.,:/@%+=-]+")  # No shell gives these characters a meaning inside a word.
 _SHELLS = ("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
@@ -26,8 +27,10 @@ def axes_of(sweep: dict[str, list[str]], each: list[str] | None) -> Axes:
         what = "--each" if name == ITEM else f"--sweep {name}"
         if not values:
             raise refusal("InvalidRequest", f"{what} has no values, so there would be no task")
-        if max(map(len, values)) > _MAX_VALUE:
-            raise refusal("LimitExceeded", f"a value of {what} has at most {_MAX_VALUE} characters")
+    if sum(len(name) + max(map(len, values)) for name, values in axes) > _MAX_VALUES:
+        raise refusal(
+            "LimitExceeded", f"the values of one task, with their names, have at most {_MAX_VALUES} characters"
+        )
     if count(axes) > MAX_TASKS:
         raise refusal("LimitExceeded", f"an array has at most {MAX_TASKS} tasks, not {count(axes)}")
     return axes
@@ -45,9 +48,21 @@ def values_at(axes: Axes, index: int) -> dict[str, str]:
     return dict(reversed(chosen))
 
 
-def fill(command: list[str], variables: dict[str, str]) -> list[str]:
-    """In one pass, so that a value is never searched for placeholders."""
-    return [_PLACEHOLDER.sub(lambda found: variables.get(found[1] or ITEM, found[0]), word) for word in command]
+def fill(array: Job, variables: dict[str, str]) -> list[str]:
+    """Its command, in one pass, so that a value is never searched for placeholders. A script keeps its name."""
+    fixed, words = array.command[: array.script], array.command[array.script :]
+    return fixed + [_PLACEHOLDER.sub(lambda found: variables.get(found[1] or ITEM, found[0]), word) for word in words]
+
+
+def most_added(command: list[str], axes: Axes) -> int:
+    """At most so many characters come into a task's command."""
+    longest = {name: max(map(len, values)) for name, values in axes}
+    return sum(longest.get(name or ITEM, 0) for name in _PLACEHOLDER.findall(" ".join(command)))
+
+
+def mean_size(axes: Axes) -> int:
+    """The characters of a task's variables."""
+    return sum(len(name) + sum(map(len, values)) // len(values) for name, values in axes)
 
 
 def require_no_shell_reads(command: list[str], axes: Axes) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from instard.model.amounts import Amounts
 from instard.model.line import Entry
 from instard.scheduler.order import Line, Ranks, Walk
-from instard.scheduler.room import Node, lacking, less, more
+from instard.scheduler.supply import Node, lacking, less, more
 
 _WORK = 100_000  # Steps of the timeline that one forecast may look at. That covers some hundreds of jobs.
 _MOST_JOBS = 1000
@@ -53,30 +53,29 @@ class _Timeline:
 def starts(
     line: Line, node: Node, ranks: Ranks, whole: Callable[[Entry], tuple[int, int]], *, backfill: bool
 ) -> Iterator[tuple[int, float]]:
-    """The number of each entry, and its next start, which may be infinite.
+    """The number of an entry and a start, which may be infinite, for each run in turn.
 
     `whole` gives the runs that an entry has yet to start, and how many of them can run at once.
     """
-    now, holders = node.now, node.holders()
-    machine = _Timeline(now, node.total, [(each.deadline, each.needs) for each in holders])
+    now, occupants = node.now, node.occupants()
+    machine = _Timeline(now, node.total, [(each.deadline, each.needs) for each in occupants])
     users: dict[int, _Timeline] = {}
     walk, work, earliest = Walk(map(line.in_order, line.lanes()), ranks), _WORK, dict[str, float]()
     for _ in range(_MOST_JOBS):
         if (entry := walk.peek()) is None:
             return
         if entry.uid not in users:
-            own = [(each.deadline, each.needs) for each in holders if each.uid == entry.uid]
+            own = [(each.deadline, each.needs) for each in occupants if each.uid == entry.uid]
             users[entry.uid] = _Timeline(now, node.caps(entry.uid)[0], own)
         runs, at_once = whole(entry)
-        tasks = [(each.deadline, {"slots": 1}) for each in holders if each.id.startswith(f"{entry.number}_")]
+        tasks = [(each.deadline, {"slots": 1}) for each in occupants if each.id.startswith(f"{entry.number}_")]
         timelines = machine, users[entry.uid], _Timeline(now, {"slots": at_once}, tasks)
         booked = [resource for resource, amount in entry.needs.items() if amount and resource != "slots"]
         start = max([now, *(earliest.get(resource, now) for resource in booked)])
-        for run in range(runs):
-            work -= len(machine.times) + len(holders) // runs
+        for _ in range(runs):
+            work -= len(machine.times) + len(occupants) // runs
             start = _common_gap(timelines, start, entry)
-            if run == 0:
-                yield entry.number, start
+            yield entry.number, start
             if work < 0:
                 return
             if start == math.inf:

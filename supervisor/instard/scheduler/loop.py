@@ -47,7 +47,7 @@ class Scheduler(Worker):
 
     def resume(self, nursery: trio.Nursery) -> None:
         self._parking.look_again()
-        self.queue.holders.forget()
+        self.queue.occupants.forget()
         self._time_from_the_start()
         self.alarm.ring()
 
@@ -64,8 +64,10 @@ class Scheduler(Worker):
             self._jobs.tell(
                 id, Requeue(f"preempted by job {number}", self._config.grace, is_preemption=True), ticks=False
             )
+        record = None
         for number in plan.starts:
-            record = self._store.jobs.get(str(number))
+            if record is None or record.job.id != str(number):  # The start of a task keeps its array up to date.
+                record = self._store.jobs.get(str(number))
             assert record
             job = self._jobs.next_task(record) if record.job.array else record
             if job:
@@ -99,8 +101,8 @@ class Scheduler(Worker):
     ) -> None:
         """Also for what does not queue: a step, an instance, or a job that starts now. An instance brings its GPUs."""
         event = self._beside_its_job(record) if record.kind == "step" else self._place(record, gpus)
-        if plan and plan.first and int((array or record).job.id) in plan.backfilled:
-            event = msgspec.structs.replace(event, overtook=plan.first.number)
+        if plan and (passed := plan.backfilled.get(int((array or record).job.id))):
+            event = msgspec.structs.replace(event, overtook=passed)
         self._jobs.apply(record, event, array=array)
 
     def _place(self, record: Record, gpus: list[str] | None) -> Start:

@@ -71,7 +71,7 @@ class Walk:
         """`taken` counts the starts of each entry, and may be shared with another walk."""
         self._ranks = ranks
         self._shortest_first = shortest_first
-        self.taken = {} if taken is None else taken
+        self._taken = {} if taken is None else taken
         self._heads: list[tuple[tuple[float, ...], Entry, Iterator[Entry]]] = []
         for stream in streams:
             self._push(stream)
@@ -82,7 +82,7 @@ class Walk:
 
     def _push(self, stream: Iterator[Entry]) -> None:
         for entry in stream:
-            if self.taken.get(entry.number, 0) < entry.quota:
+            if self._taken.get(entry.number, 0) < entry.quota:
                 heapq.heappush(self._heads, (self._key(entry), entry, stream))
                 return
 
@@ -92,9 +92,9 @@ class Walk:
     def take(self, tasks: int = 1) -> None:
         """The head starts, or so many of its tasks do."""
         _, entry, stream = self._heads[0]
-        self.taken[entry.number] = self.taken.get(entry.number, 0) + tasks
+        self._taken[entry.number] = self._taken.get(entry.number, 0) + tasks
         has_changed = self._ranks.charge(entry)
-        if self.taken[entry.number] >= entry.quota:
+        if self._taken[entry.number] >= entry.quota:
             heapq.heappop(self._heads)
             self._push(stream)
         if has_changed:

@@ -10,6 +10,7 @@ from instard.model import arrays
 from instard.model.amounts import describe, lane
 from instard.model.job import Record
 from instard.model.line import Entry
+from instard.rpc.calls import Steps
 from instard.runner import clock
 from instard.scheduler import forecast
 from instard.scheduler.planner import Blocked, Plan
@@ -119,7 +120,7 @@ class Outlook:
     def _entry(self, record: Record) -> Entry | None:
         return self._store.queue.get(int(record.job.id)) if record.job.id.isdecimal() else None
 
-    def expected_start(self, record: Record) -> float | None:
+    def expected_start(self, record: Record) -> Steps[float | None]:
         """Unix time. For a job that waits for nothing but a time, it is that time."""
         job, now = record.job, clock.now()
         if job.held_by is not None or record.is_waiting or self._queue.why_closed():
@@ -133,7 +134,8 @@ class Outlook:
         if entry.number in self.plan.starts:
             return now.wall
         while entry.number not in self._starts and (found := next(self._forecast, None)):
-            self._starts[found[0]] = found[1]
+            self._starts.setdefault(*found)
+            yield
         start = self._starts.get(entry.number, math.inf)
         return None if start == math.inf else round(now.wall + max(start - now.mono, 0), 3)
 

@@ -6,22 +6,26 @@ may pass it only if they end before then or need nothing of that room: EASY back
 A job that its user's cap holds back claims only that cap, so other users go on meanwhile.
 """
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
 
+import msgspec
 from msgspec import Struct
 
-from instard.model.line import Entry, Holder
+from instard.model.line import Entry, Occupant
 from instard.scheduler import preemption
 from instard.scheduler.order import Line, Ranks, Walk
-from instard.scheduler.room import Node, Room, lacking
+from instard.scheduler.supply import Node, Supply, lacking, less
 
+_CLAIMANTS_NAMED = 16
 _SHAPES = 400  # The sizes of job that one plan tries to backfill, the smallest first.
 _SHAPES_PER_LANE = 8, 100  # At least, and at most.
 
 
 class Rules(Struct, frozen=True):
     backfill: bool = True
-    may_preempt: bool = False  # False spares the search when no job is preemptible.
+    may_preempt: Callable[[], bool] = lambda: False  # Whether any job is preemptible. If not, it spares the search.
     prolog_seconds: float = 0.0  # A job has its room for so long before its time limit counts.
     ranks: Callable[[], Ranks] = Ranks
 
@@ -36,34 +40,36 @@ class Plan(Struct):
     starts: list[int] = []
     blocked: dict[str, Blocked] = {}  # The head of each lane that has to wait.
     first: Entry | None = None  # The first in line that waits for the node.
-    backfilled: set[int] = set()  # Those of the starts that pass it.
+    backfilled: dict[int, list[int]] = {}  # The starts that pass a claim, and whose.
     victims: dict[str, int] = {}  # The jobs to preempt, and for whom.
 
 
 def plan(line: Line, node: Node, rules: Rules, limit: int) -> Plan:
     """It stops at `limit` starts."""
     planning = _Planning(node, rules, limit)
-    if rules.may_preempt:
-        planning.plan.victims = preemption.choose(line, node, rules.ranks())
-        # A preempted job must not slip back into the room that it has just left.
-        planning.backfills &= not planning.plan.victims and not any(each.is_preempted for each in node.holders())
     planning.start_in_order(line)
-    if planning.backfills:
+    if rules.backfill:
         planning.backfill(line)
-    return planning.plan
+    result = planning.plan
+    if result.first and rules.may_preempt():
+        result.victims = preemption.choose(line, node, rules.ranks(), result.starts)
+    if result.victims:  # Those that pass could take the room that is being made. The next plan knows of that.
+        result.starts = [number for number in result.starts if number not in result.backfilled]
+    return result
 
 
 class _Planning:
     def __init__(self, node: Node, rules: Rules, limit: int) -> None:
         self.plan = Plan()
-        self.backfills = rules.backfill
         self._node = node
-        self._prolog_seconds = rules.prolog_seconds
+        self._rules = rules
         self._limit = limit
         self._ranks = rules.ranks()
-        self._room = node.room()
-        self._caps: dict[int, Room] = {}
+        self._supply = node.supply()
+        self._caps: dict[int, Supply] = {}
         self._taken: dict[int, int] = {}
+        self._claimants: list[int] = []
+        self._unwanted = node.free  # What is free, and needed by no job that waits.
 
     def start_in_order(self, line: Line) -> None:
         walk = Walk(map(line.in_order, line.lanes()), self._ranks, taken=self._taken)
@@ -73,7 +79,7 @@ class _Planning:
                 self._claim(blocked)
 
     def backfill(self, line: Line) -> None:
-        lanes, free = self.plan.blocked, self._room.free
+        lanes, free = self.plan.blocked, self._supply.free
         if not lanes or free["slots"] <= 0 or len(self.plan.starts) == self._limit:
             return
         least, most = _SHAPES_PER_LANE
@@ -84,39 +90,61 @@ class _Planning:
             self._try(entry, walk)
 
     def _try(self, entry: Entry, walk: Walk) -> Blocked | None:
-        now = self._node.now
-        ends = now + self._prolog_seconds + entry.seconds
+        ends = self._node.now + self._rules.prolog_seconds + entry.seconds
         if entry.uid not in self._caps:
-            self._caps[entry.uid] = self._node.room_of(entry.uid)
-        rooms = self._caps[entry.uid], self._room
-        for room in rooms:
-            short = lacking(entry.needs, room.free)
-            if resource := short[0] if short else room.kept_from(entry.needs, ends):
-                walk.drop_stream()
-                return Blocked(entry, resource, by_cap=room is not self._room)
-        for room in rooms:
-            room.take(Holder(str(entry.number), entry.uid, entry.needs, ends))
+            self._caps[entry.uid] = self._node.supply_of(entry.uid)
+        caps = self._caps[entry.uid]
+        if blocked := self._obstacle(entry, ends, caps):
+            walk.drop_stream()
+            return blocked
+        occupant = Occupant(str(entry.number), entry.uid, entry.needs, ends)
+        caps.take(occupant)
+        self._supply.take(occupant)
+        self._unwanted = less(self._unwanted, entry.needs)
         walk.take()
         self.plan.starts.append(entry.number)
-        if self.plan.first:
-            self.plan.backfilled.add(entry.number)
+        if self._claimants:
+            self.plan.backfilled[entry.number] = self._claimants[:_CLAIMANTS_NAMED]
         return None
+
+    def _obstacle(self, entry: Entry, ends: float, caps: Supply) -> Blocked | None:
+        if resource := caps.refuses(entry.needs, ends):
+            return Blocked(entry, resource, by_cap=True)
+        resource = self._supply.refuses(entry.needs, ends)
+        # A preempted job must not slip back into the room that it has just left.
+        if not resource and self.plan.first and entry.priority < self.plan.first.priority and self._is_preempting:
+            resource = next(iter(lacking(entry.needs, self._unwanted)), None)
+        return Blocked(entry, resource, by_cap=False) if resource else None
+
+    @functools.cached_property
+    def _is_preempting(self) -> bool:
+        return self._rules.may_preempt() and any(each.is_preempted for each in self._node.occupants())
 
     def _claim(self, blocked: Blocked) -> None:
         entry, caps = blocked.entry, self._caps[blocked.entry.uid]
         if not blocked.by_cap:
             self.plan.first = self.plan.first or entry
-        if not self.backfills:
-            for room in (caps,) if blocked.by_cap else (caps, self._room):
-                room.claim_outright(entry)
+            self._unwanted = less(self._unwanted, entry.needs)
+        if not self._rules.backfill:
+            for supply in (caps,) if blocked.by_cap else (caps, self._supply):
+                supply.claim_outright(entry)
             return
-        horizon = self._room.claim(entry) if not blocked.by_cap and self._room.may_claim(entry) else None
-        if caps.total and (horizon or caps.may_claim(entry)):
+        horizon = self._supply.claim(entry) if not blocked.by_cap and self._supply.may_claim(entry) else None
+        claims_caps = caps.total and (horizon or caps.may_claim(entry))
+        if claims_caps:
             caps.claim(entry, horizon)
+        if horizon or claims_caps:
+            self._claimants.append(entry.number)
 
 
-def would_delay(first: Entry, node: Node, changed: dict[str, Holder]) -> bool:
-    """Whether the first in line gets its room later, if the holders with these ids change so."""
-    holders = [changed.get(each.id, each) for each in node.holders()]
-    after = Room(node.total, node.free, lambda: holders, node.now).prospects(first.needs)
-    return any(late > early for early, late in zip(node.room().prospects(first.needs), after, strict=True))
+def would_delay(waiting: Iterable[Entry], node: Node, changed: dict[str, Occupant]) -> Entry | None:
+    """The first that gets its room later, on the node or under its caps, if the occupants with these ids change so."""
+    occupants = [changed.get(each.id, each) for each in node.occupants()]
+    after = msgspec.structs.replace(node, occupants=lambda: occupants)
+
+    def prospects(entry: Entry, then: Node) -> Iterator[float]:
+        return map(max, then.supply().prospects(entry.needs), then.supply_of(entry.uid).prospects(entry.needs))
+
+    return next(
+        (each for each in waiting if any(map(operator.gt, prospects(each, after), prospects(each, node)))), None
+    )

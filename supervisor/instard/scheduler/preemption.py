@@ -1,31 +1,34 @@
 """Which preemptible jobs must stop for those of higher priority. It has no I/O."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from instard.model.amounts import Amounts
-from instard.model.line import Holder
+from instard.model.line import Entry, Occupant
 from instard.scheduler.order import Line, Ranks, Walk
-from instard.scheduler.room import Node, lacking, less, more
+from instard.scheduler.supply import Node, lacking, less, more
 
 _JOBS = 64  # That one plan makes room for.
+_EFFORT = 500  # Once a plan has weighed so many candidates, it leaves more victims to the next.
 _MOST_SEARCHED = 32  # Beyond so many victims, or so many tries, the greedy choice stands.
 _TRIES = 5000
 
 
-def choose(line: Line, node: Node, ranks: Ranks) -> dict[str, int]:
-    """Each victim, and the job that it makes room for. The room of jobs that are ending counts as free."""
-    holders = node.holders()
+def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int]) -> dict[str, int]:
+    """Each victim, and the job that it makes room for. `starts` need none.
+
+    The room of jobs that are ending counts as free, and what an earlier job waits to use as taken.
+    """
+    occupants, room = node.supply().as_it_is()
     # The cheapest loss comes first: the lowest priority, and then the least work done.
-    candidates = sorted((each for each in holders if each.is_preemptible), key=lambda h: (h.priority, -h.started))
-    room = node.free
-    for each in holders:
+    candidates = sorted((each for each in occupants if each.is_preemptible), key=lambda c: (c.priority, -c.started))
+    for each in occupants:
         room = more(room, each.needs) if each.is_leaving else room
-    room = {resource: min(amount, node.total[resource]) for resource, amount in room.items()}
-    victims, caps, in_vain = dict[str, int](), dict[int, Amounts](), set[str]()
-    walk = Walk(map(line.in_order, line.lanes()), ranks)
+    victims, caps, in_vain, starting = dict[str, int](), dict[int, Amounts](), set[str](), Counter(starts)
+    walk, effort = Walk(map(line.in_order, line.lanes()), ranks), _EFFORT
     for _ in range(_JOBS):
         entry = walk.peek()
-        if entry is None or not candidates or entry.priority <= candidates[0].priority:
+        if entry is None or not candidates or entry.priority <= candidates[0].priority or (victims and effort < 0):
             break
         if entry.uid not in caps:
             caps[entry.uid] = node.caps(entry.uid)[1]
@@ -35,9 +38,13 @@ def choose(line: Line, node: Node, ranks: Ranks) -> dict[str, int]:
             walk.drop_stream()
             continue
         deficit = {resource: entry.needs[resource] - room[resource] for resource in lacking(entry.needs, room)}
-        # What an earlier job waits for would go to that job, and not to this one.
-        is_behind = any(entry.needs[resource] for resource in in_vain)
-        chosen = None if is_behind else fewest(deficit, [h for h in candidates if h.priority < entry.priority])
+        starting[entry.number] -= 1
+        chosen: list[Occupant] | None = []
+        if starting[entry.number] < 0 and any(entry.needs[resource] for resource in in_vain):
+            chosen = None  # The room would go to that earlier job.
+        elif starting[entry.number] < 0 and deficit:
+            effort -= len(candidates)
+            chosen = fewest(deficit, [each for each in candidates if _gives_way(each, entry)])
         if chosen is None:
             in_vain.update(deficit)
             walk.drop_stream()
@@ -50,7 +57,12 @@ def choose(line: Line, node: Node, ranks: Ranks) -> dict[str, int]:
     return victims
 
 
-def fewest(deficit: Amounts, candidates: Sequence[Holder]) -> list[Holder] | None:
+def _gives_way(candidate: Occupant, entry: Entry) -> bool:
+    """A task keeps its priority when its array's is raised."""
+    return candidate.priority < entry.priority and not candidate.id.startswith(f"{entry.number}_")
+
+
+def fewest(deficit: Amounts, candidates: Sequence[Occupant]) -> list[Occupant] | None:
     """The fewest that cover the deficit, and the earlier candidates among equals. None if all would not do."""
     if any(sum(each.needs[resource] for each in candidates) < amount for resource, amount in deficit.items()):
         return None
@@ -62,14 +74,14 @@ def fewest(deficit: Amounts, candidates: Sequence[Holder]) -> list[Holder] | Non
     return greedy
 
 
-def _after(deficit: Amounts, victim: Holder) -> Amounts:
+def _after(deficit: Amounts, victim: Occupant) -> Amounts:
     return {resource: amount for resource, amount in less(deficit, victim.needs).items() if amount > 0}
 
 
-def _greedy(deficit: Amounts, candidates: Sequence[Holder]) -> list[Holder]:
+def _greedy(deficit: Amounts, candidates: Sequence[Occupant]) -> list[Occupant]:
     """The most helpful first, and then without those that turn out not to be needed."""
 
-    def helpfulness(each: Holder) -> float:
+    def helpfulness(each: Occupant) -> float:
         return sum(min(each.needs[resource] / amount, 1) for resource, amount in deficit.items())
 
     chosen, left = [], deficit
@@ -88,7 +100,7 @@ def _greedy(deficit: Amounts, candidates: Sequence[Holder]) -> list[Holder]:
 
 
 class _Search:
-    def __init__(self, candidates: list[Holder]) -> None:
+    def __init__(self, candidates: list[Occupant]) -> None:
         self._candidates = candidates
         self._tries = _TRIES
         self._largest: list[Amounts] = [{}]  # Among the candidates from each on.
@@ -96,7 +108,7 @@ class _Search:
             self._largest.append({name: max(n, self._largest[-1].get(name, 0)) for name, n in each.needs.items()})
         self._largest.reverse()
 
-    def cover(self, deficit: Amounts, start: int, count: int) -> list[Holder] | None:
+    def cover(self, deficit: Amounts, start: int, count: int) -> list[Occupant] | None:
         if not deficit:
             return []
         tried = set()

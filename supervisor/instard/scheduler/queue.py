@@ -10,16 +10,16 @@ from instard.config import model
 from instard.errors import refusal
 from instard.model.amounts import Amounts, describe, needs
 from instard.model.job import Record
-from instard.model.line import Entry, holder_of
+from instard.model.line import Entry, occupant_of
 from instard.model.use import worth
 from instard.rpc.access import uid_named
 from instard.runner import clock, limits
 from instard.scheduler import planner
-from instard.scheduler.holders import Holders
+from instard.scheduler.occupants import Occupants
 from instard.scheduler.order import HEAD_START_SECONDS, FairRanks, Ranks
 from instard.scheduler.planner import Plan, Rules
 from instard.scheduler.reservations import Reservations
-from instard.scheduler.room import Node
+from instard.scheduler.supply import Node
 from instard.store import Store
 
 CAP_KEYS = {"slots": "running", "millicpus": "cpus", "memory": "memory", "gpus": "gpus"}
@@ -78,7 +78,7 @@ class Queue:
         for user, share in config.shares.items():
             with contextlib.suppress(ValueError):  # The load refuses that, but a restart must not.
                 self._shares[uid_named(user)] = share
-        self.holders = Holders(store)
+        self.occupants = Occupants(store)
         self.paused: str | None = None  # Why this generation starts no job for now.
 
     def pause(self, why: str | None) -> None:
@@ -137,7 +137,7 @@ class Queue:
         if not line.lanes() or self.why_closed():
             return Plan()
         has_rivals = len(set(map(uid_of, line.lanes()))) > 1
-        may_preempt = self._store.bookings.any_preemptible()
+        may_preempt = self._store.bookings.any_preemptible
         rules = Rules(self.config.backfill, may_preempt, self._prolog_seconds, self.ranks if has_rivals else Ranks)
         return planner.plan(line, self.node(), rules, limit)
 
@@ -149,7 +149,7 @@ class Queue:
         free = self._free_of(total)
         if self._gpus:
             total["gpus"] -= sum(self.reservations.counts().values())
-        return Node(total, free, self._caps_and_rest, self.holders.all, clock.now().mono)
+        return Node(total, free, self._caps_and_rest, self.occupants.all, clock.now().mono)
 
     def ranks(self) -> Ranks:
         return FairRanks(self._use_of, self._shares, self.total()) if self.config.order == "fair" else Ranks()
@@ -157,10 +157,10 @@ class Queue:
     def _use_of(self, uid: int) -> dict[str, float]:
         now, half_life = clock.now(), self.config.half_life
         use = self._store.past_use.of(uid, now.wall, half_life)
-        for holder in self.holders.all():
-            if holder.uid == uid and "." not in holder.id:  # A step lives on its job's booking.
-                seconds = worth(now.mono - holder.started, half_life) + HEAD_START_SECONDS
-                for resource, amount in holder.needs.items():
+        for occupant in self.occupants.all():
+            if occupant.uid == uid and "." not in occupant.id:  # A step lives on its job's booking.
+                seconds = worth(now.mono - occupant.started, half_life) + HEAD_START_SECONDS
+                for resource, amount in occupant.needs.items():
                     use[resource] += amount * seconds
         return use
 
@@ -172,16 +172,19 @@ class Queue:
         return turn
 
     def whom_it_would_delay(self, records: list[Record], extra_seconds: float) -> int | None:
-        """The first in line, if these were backfilled past it and would keep it waiting by outliving their limits."""
-        backfilled = [record for record in records if record.run.overtook is not None]
-        if not backfilled or (first := self.plan(self.total()["slots"] + 1).first) is None:
+        """A job that these were backfilled past, and would keep waiting by outliving their limits."""
+        records = [record for record in records if record.run.overtook]
+        if not records:
             return None
-        longer = {}
-        for record in backfilled:
-            if first.number == record.run.overtook or first.number < int(record.job.parent or record.job.id):
-                holder = longer[record.job.id] = holder_of(record)
-                holder.deadline, holder.left = holder.deadline + extra_seconds, holder.left + extra_seconds
-        return first.number if planner.would_delay(first, self.node(), longer) else None
+        line, youngest = self.line(), max(int(record.job.parent or record.job.id) for record in records)
+        claimants = map(self._store.queue.get, sorted({number for record in records for number in record.run.overtook}))
+        heads = (next(line.in_order(lane), None) for lane in line.lanes())
+        waiting = [*filter(None, claimants), *(head for head in heads if head and head.turn < youngest)]
+        longer = {record.job.id: occupant_of(record) for record in records}
+        for each in longer.values():
+            each.deadline, each.left = each.deadline + extra_seconds, each.left + extra_seconds
+        delayed = planner.would_delay(waiting, self.node(), longer)
+        return delayed.number if delayed else None
 
     def most_for(self, lane: str) -> Amounts:
         """The most that a job in this lane can ever get."""

@@ -3,6 +3,7 @@
 import functools
 import warnings
 import zoneinfo
+from collections.abc import Iterator
 from datetime import datetime
 
 import tzlocal
@@ -34,13 +35,15 @@ def zone_named(name: str | None) -> zoneinfo.ZoneInfo:
 class Cron:
     def __init__(self, text: str, zone: zoneinfo.ZoneInfo, now: float) -> None:
         """Raises ValueError."""
-        self._text = _WORDS.get(text.strip(), " ".join(text.split()))
+        fields = _WORDS.get(text.strip(), text).split()
+        self._minutely = " ".join(fields[-5:])
         self._zone = zone
         self.timezone = str(zone)
         self.after = functools.lru_cache(4)(self._after)
         if text.strip() == "@reboot":
             raise ValueError('@reboot is no time; use a service with ready = "exit"')
         try:
+            self._seconds = sorted(CronSim(" ".join(fields), datetime.fromtimestamp(now, zone)).seconds)
             first = self.after(now)
         except (CronSimError, ValueError) as error:
             example = 'write minute, hour, day, month and weekday, as in "0 3 * * *"'
@@ -48,14 +51,18 @@ class Cron:
         if first is None:
             raise ValueError("that time never comes")
 
+    def _minutes(self, when: float, *, reverse: bool = False) -> Iterator[float]:
+        """cronsim keeps Debian's rules for daylight saving only with five fields, so we add the seconds ourselves."""
+        return map(datetime.timestamp, CronSim(self._minutely, datetime.fromtimestamp(when, self._zone), reverse))
+
     def _after(self, when: float) -> float | None:
         # In the hour that comes twice, cronsim may give a time in the first pass, which is over.
-        times = CronSim(self._text, datetime.fromtimestamp(when, self._zone))
-        return next((slot for slot in map(datetime.timestamp, times) if slot > when), None)
+        slots = (minute + second for minute in self._minutes(when - 60) for second in self._seconds)
+        return next((slot for slot in slots if slot > when), None)
 
     def last_by(self, when: float) -> float | None:
-        times = CronSim(self._text, datetime.fromtimestamp(int(when) + 1, self._zone), reverse=True)
-        slot = next((slot for slot in map(datetime.timestamp, times) if slot <= when), None)
+        slots = (minute + self._seconds[0] for minute in self._minutes(int(when) + 1, reverse=True))
+        slot = next((slot for slot in slots if slot <= when), None)
         while slot is not None and (later := self.after(slot)) is not None and later <= when:
             slot = later  # Going backwards, it can miss a time in an hour that is skipped or repeated.
         return slot

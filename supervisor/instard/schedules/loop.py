@@ -1,9 +1,12 @@
 """Submits the job of each slot. The job and the slot's mark are one commit, so a slot cannot run twice."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
+
+import trio
 
 from instar.errors import CallError
 from instard.backend import Support
@@ -34,6 +37,7 @@ class Schedules(Worker):
         self._store = store
         self._jobs = jobs
         self._config = config
+        self._quiet: dict[str, tuple[float, float]] = {}  # The dates between which a schedule has nothing to do.
         self.is_applied = False
         self.alarm = Alarm()
         self.may_submit: Callable[[bool], bool] = lambda needs_this_release: True
@@ -72,6 +76,7 @@ class Schedules(Worker):
 
     def _begin(self) -> None:
         self.is_applied = True
+        self._quiet.clear()
         self.alarm.ring()
 
     def _table(self, planned: Planned) -> Timetable:
@@ -86,16 +91,25 @@ class Schedules(Worker):
 
     def work(self) -> None:
         self.alarm.clear()
-        share = Slice()
-        for planned in self.planned.values():
-            if self._review(planned) and share.is_over():
+        self._store.on_rollback(self._quiet.clear)
+        share, now = Slice(), clock.now()
+        for name, planned in self.planned.items():
+            since, until = self._quiet.get(name, (math.inf, 0))
+            if since <= now.wall < until:
+                self.alarm.set(now.mono + min(until - now.wall, _CLOCK_SECONDS))
+            elif self._review(planned) and share.is_over():
+                self.alarm.ring()
                 return
+
+    def resume(self, nursery: trio.Nursery) -> None:
+        self._quiet.clear()
+        self.alarm.ring()
 
     def on_failure(self, error: Exception) -> None:
         log.error("cannot submit the job of a schedule: %s; trying again", error)
 
     def _review(self, planned: Planned) -> bool:
-        """Returns whether it has taken a slot."""
+        """Returns whether it has come any further."""
         if not self.is_in_force(planned):
             return False
         table, now = self._table(planned), clock.now()
@@ -104,8 +118,9 @@ class Schedules(Worker):
             self._store.schedules.save(table)
         slot = timetable.next_slot(table, planned.slots, now.wall)
         if slot is None or slot > now.wall:
-            self.alarm.set(now.mono + (_CLOCK_SECONDS if slot is None else min(slot - now.wall, _CLOCK_SECONDS)))
-            return False
+            self._quiet[planned.name] = table.through, slot or math.inf
+            self.alarm.ring()
+            return True
         if not self.may_start(planned):
             self.alarm.set(now.mono + _RETRY_SECONDS)
             return False
@@ -113,6 +128,7 @@ class Schedules(Worker):
         if in_the_way and in_the_way.job.submitted_at > slot:  # That one was late, which is not this slot's fault.
             self._store.notifier.subscribe(topics.state_of(in_the_way.job.id), self.alarm.ring)
             return False
+        self._quiet.pop(planned.name, None)
         timetable.take(table, planned.slots, slot, now.wall)
         self._store.tallies.add("schedule slots", f"{planned.name} {'skipped' if in_the_way else 'submitted'}")
         if in_the_way:

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from instar.messages import Job
+from instard.model import sweeps
 from instard.store.bodies import encode
 from instard.store.database import Database
 
@@ -85,6 +86,8 @@ class Bulk:
         bulk, size = self._cache[key]
         for name, value in msgspec.structs.asdict(bulk).items():
             setattr(job, name, value)
+        if job.variables and job.array_index is not None:
+            job.command = sweeps.fill(job, job.variables)
         return size
 
     def keep_for_events(self, job: Job) -> None:

@@ -62,11 +62,14 @@ def _digest(request: Struct) -> bytes:
 
 def _given(request: Struct) -> dict[str, object]:
     given: dict[str, object] = {}
-    for field in _fields(type(request)):
-        value = getattr(request, field.name)
-        if value != field.default or field.name in _ALWAYS_COUNTED:
-            given[field.encode_name] = _given(value) if isinstance(value, Struct) else value
+    for (name, default), value in zip(_fields(type(request)), msgspec.structs.astuple(request), strict=True):
+        if value != default:
+            given[name] = _given(value) if isinstance(value, Struct) else value
     return given
 
 
-_fields = functools.cache(msgspec.structs.fields)
+@functools.cache
+def _fields(kind: type[Struct]) -> list[tuple[str, object]]:
+    """The name of each on the wire, and the value at which it does not count."""
+    fields = msgspec.structs.fields(kind)
+    return [(each.encode_name, msgspec.NODEFAULT if each.name in _ALWAYS_COUNTED else each.default) for each in fields]

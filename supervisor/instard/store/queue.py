@@ -21,18 +21,29 @@ _SHAPE = "gpus, millicpus, memory, priority"
 _LOWEST = -(2**62)
 
 
+def _waits_alike(before: Record, after: Record) -> bool:
+    old, new = before.job, after.job
+    is_same_size = old.limits == new.limits and old.time_seconds == new.time_seconds
+    return is_same_size and old.priority == new.priority and before.turn == after.turn
+
+
 class QueueTable:
     def __init__(self, database: Database) -> None:
         self._db = database
         self.alarm = Alarm()  # It rings when a job may be able to start.
 
-    def follow(self, record: Record) -> None:
+    def follow(self, record: Record, before: Record | None = None) -> None:
         """Put a job or an array in the queue, or take it out, as its record says."""
         quota = arrays.quota(record) if record.job.array else int(record.job.state == "queued")
         if quota <= 0 or record.is_deferred or record.is_finished:
             self.leave(record.job.id)
-        else:
+        elif not (record.job.array and before and _waits_alike(before, record) and self._set_quota(record, quota)):
             self.enter(entry_of(record, quota))
+
+    def _set_quota(self, array: Record, quota: int) -> bool:
+        """An array changes so with each task, and this leaves the indexes alone. Returns whether it is in the queue."""
+        self.alarm.ring()
+        return bool(self._db.write("UPDATE queue SET quota = ? WHERE number = ?", quota, array.job.id).rowcount)
 
     def enter(self, entry: Entry) -> None:
         sql = """REPLACE INTO queue (number, lane, priority, uid, quota, millicpus, memory, gpus)

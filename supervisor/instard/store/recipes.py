@@ -11,7 +11,6 @@ from instard.store.database import Database
 from instard.store.specs import Specs
 
 _MOST_DROPPED = 1000  # For one submit.
-_decode = msgspec.json.Decoder(Recipe).decode
 
 
 class Recipes:
@@ -22,22 +21,21 @@ class Recipes:
 
     def keep(self, id: str, uid: int, now: float, *, with_env: bool) -> None:
         """Before its spec is deleted. One that cannot be read must not keep the job from finishing."""
-        spec = self._specs.body(id)
         with contextlib.suppress(ValueError):
-            recipe, env = _decode(spec), encode(self._specs.decode(spec).env) if with_env else None
-            if env or recipe != Recipe():
-                body = encode(recipe)
-                sql = "REPLACE INTO recipes (job, uid, ended, body, env) VALUES (?, ?, ?, ?, ?)"
-                self._db.write(sql, id, uid, now, body, env)
-                self._charges.grow(id, len(body) + len(env or b""))
+            spec = self._specs.decode(self._specs.body(id))
+            body, env = encode(Recipe.of(spec)), encode(spec.env) if with_env else None
+            sql = "REPLACE INTO recipes (job, uid, ended, body, env) VALUES (?, ?, ?, ?, ?)"
+            self._db.write(sql, id, uid, now, body, env)
+            self._charges.grow(id, len(body) + len(env or b""))
 
     def get(self, id: str) -> tuple[Recipe, dict[str, str] | None] | None:
         """With its environment, if that is kept. An array that has not finished still has its spec."""
         with contextlib.suppress(ValueError):
-            if spec := self._specs.body(id):
-                return _decode(spec), self._specs.decode(spec).env
+            if body := self._specs.body(id):
+                spec = self._specs.decode(body)
+                return Recipe.of(spec), spec.env
             for body, env in self._db.rows("SELECT body, env FROM recipes WHERE job = ?", id):
-                return _decode(body), env and msgspec.json.decode(env, type=dict[str, str])
+                return msgspec.json.decode(body, type=Recipe), env and msgspec.json.decode(env, type=dict[str, str])
         return None
 
     def drop_environments(self, before: float, limit: int) -> float | None:

@@ -79,8 +79,11 @@ CREATE INDEX IF NOT EXISTS line_shapes ON line (lane, gpus, millicpus, memory, p
 CREATE TRIGGER IF NOT EXISTS a_job_queues AFTER INSERT ON queue BEGIN
     {_MIRROR} WHERE number = new.number;
 END;
-CREATE TRIGGER IF NOT EXISTS a_queued_job_changes AFTER UPDATE ON queue BEGIN
-    UPDATE line SET lane = new.lane, quota = new.quota WHERE number = new.number;
+CREATE TRIGGER IF NOT EXISTS a_lane_changes AFTER UPDATE OF lane ON queue BEGIN
+    UPDATE line SET lane = new.lane WHERE number = new.number;
+END;
+CREATE TRIGGER IF NOT EXISTS a_quota_changes AFTER UPDATE OF quota ON queue BEGIN
+    UPDATE line SET quota = new.quota WHERE number = new.number;
 END;
 CREATE TRIGGER IF NOT EXISTS a_job_leaves_the_queue AFTER DELETE ON queue BEGIN
     DELETE FROM line WHERE number = old.number;
@@ -110,7 +113,7 @@ CREATE TABLE IF NOT EXISTS recipes (
 );
 CREATE INDEX IF NOT EXISTS recipes_with_secrets_by_user ON recipes (uid, ended) WHERE env IS NOT NULL;
 CREATE INDEX IF NOT EXISTS recipes_with_secrets ON recipes (ended) WHERE env IS NOT NULL;
-CREATE TRIGGER IF NOT EXISTS recipes_go_with_their_job AFTER DELETE ON jobs BEGIN
+CREATE TRIGGER IF NOT EXISTS sweeps_and_recipes_go_with_their_job AFTER DELETE ON jobs BEGIN
     DELETE FROM sweeps WHERE job = old.id;
     DELETE FROM recipes WHERE job = old.id;
 END;

@@ -3,8 +3,9 @@
 import msgspec
 
 from instar.messages import Job
-from instard.model.sweeps import Axes
+from instard.model.sweeps import Axes, mean_size, most_added
 from instard.store.bodies import encode
+from instard.store.bulk import SMALL_BYTES
 from instard.store.charges import Charges
 from instard.store.database import Database
 
@@ -17,10 +18,12 @@ class Sweeps:
         self._charges = charges
         self._cache: dict[tuple[str, float], Axes] = {}
 
-    def put(self, id: str, axes: Axes) -> None:
-        body = encode(axes)
+    def put(self, array: Job, axes: Axes) -> None:
+        assert array.array
+        id, body = array.id, encode(axes)
+        in_command = min(most_added(array.command, axes), SMALL_BYTES)  # A longer one is abridged.
         self._db.write("INSERT INTO sweeps (job, body) VALUES (?, ?)", id, body)
-        self._charges.grow(id, len(body))
+        self._charges.grow(id, len(body) + array.array.tasks * (mean_size(axes) + in_command))
 
     def get(self, array: Job) -> Axes:
         key = array.id, array.submitted_at  # An id that was never committed is given out again.

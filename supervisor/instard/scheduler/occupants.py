@@ -5,17 +5,17 @@ To read thousands of records for each plan would be slow, so this keeps them unt
 
 import contextlib
 
-from instard.model.line import Holder, holder_of
+from instard.model.line import Occupant, occupant_of
 from instard.model.states import STARTED_STATES
 from instard.store import BadRecord, Store
 
 _MOST_CHANGES = 10_000  # If no plan asks for so long, it is cheaper to start anew.
 
 
-class Holders:
+class Occupants:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._known: dict[str, Holder] | None = None
+        self._known: dict[str, Occupant] | None = None
         self._changed: set[str] = set()
         store.jobs.on_put = self._note
 
@@ -29,7 +29,7 @@ class Holders:
             if len(self._changed) > _MOST_CHANGES:
                 self.forget()
 
-    def all(self) -> list[Holder]:
+    def all(self) -> list[Occupant]:
         table = self._store.jobs
         if self._known is None:
             self._known, self._changed = {}, {id for state in STARTED_STATES for id in table.ids(state)}
@@ -40,6 +40,6 @@ class Holders:
             with contextlib.suppress(BadRecord):  # Its stand-in is a change too.
                 record = table.get(id)
                 if record and record.job.state in STARTED_STATES and not record.job.array and not record.job.service:
-                    self._known[id] = holder_of(record)
+                    self._known[id] = occupant_of(record)
         self._changed = set()
         return list(self._known.values())

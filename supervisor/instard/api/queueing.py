@@ -17,7 +17,7 @@ from instard.scheduler.queue import Queue
 from instard.store import Store, topics
 
 
-class Holding:
+class Queueing:
     def __init__(self, config: model.Jobs, store: Store, jobs: Jobs, queue: Queue, intake: Intake) -> None:
         self._config = config
         self._store = store
@@ -28,7 +28,7 @@ class Holding:
     def _find(self, call: Call, id: str, action: str) -> Record:
         record = find_own(self._store, call.caller, id, action)
         job = record.job
-        if record.kind in ("step", "instance") or job.nodes or not (job.parent or job.id.isdecimal()):
+        if record.kind in ("step", "instance") or job.nodes:
             what = {"step": "a step", "instance": "part of a service"}.get(record.kind, "a job that started at once")
             raise refusal("InvalidRequest", f"{id} is {what}, and has no place in the queue")
         if record.is_finished:
@@ -93,6 +93,10 @@ class Holding:
             raise refusal("WrongState", f"job {id} is being cancelled; once it has ended, use `instar rerun`", id=id)
         if record.run.epilog_begun and not outcome.cause_of_next_run(record, clock.boot()):
             raise refusal("WrongState", f"job {id} runs its last epilog; once it has ended, use `instar rerun`", id=id)
+        if record.job.labels.get("salvaged"):
+            raise refusal(
+                "WrongState", f"job {id} was found after the store was lost, so its command is unknown", id=id
+            )
         spec = self._store.specs.get(record)
         if spec.stdin or spec.terminal:
             raise refusal("InvalidRequest", f"job {id} reads its input from a client, which a later run would lack")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import Struct
 
 from instard.model.amounts import Amounts
-from instard.model.line import Entry, Holder
+from instard.model.line import Entry, Occupant
 
 
 class Claim(Struct):
@@ -31,13 +31,13 @@ def more(free: Amounts, needs: Amounts) -> Amounts:
     return {resource: amount + needs.get(resource, 0) for resource, amount in free.items()}
 
 
-class Room:
-    def __init__(self, total: Amounts, free: Amounts, holders: Callable[[], Sequence[Holder]], now: float) -> None:
+class Supply:
+    def __init__(self, total: Amounts, free: Amounts, occupants: Callable[[], Sequence[Occupant]], now: float) -> None:
         self.total = total
         self.free = free
-        self._holders = holders
+        self._occupants = occupants
         self._now = now
-        self._started: list[Holder] = []
+        self._started: list[Occupant] = []
         self._claims: list[Claim] = []
         self._awaited: set[str] = set()
 
@@ -62,19 +62,21 @@ class Room:
         left = self._claims[-1].spare if self._claims else self.free
         self._claims.append(Claim(entry, None, -math.inf, less(left, entry.needs)))
 
-    def kept_from(self, needs: Amounts, ends: float) -> str | None:
-        """A resource that is free, but that a job which ends then cannot have."""
+    def refuses(self, needs: Amounts, ends: float) -> str | None:
+        """A resource of which a job that ends then cannot have so much."""
+        if short := lacking(needs, self.free):
+            return short[0]
         for claim in self._claims:
             if ends > self._work_out(claim) and (short := lacking(needs, claim.spare)):
                 return short[0]
         return None
 
-    def take(self, holder: Holder) -> None:
+    def take(self, occupant: Occupant) -> None:
         for claim in self._claims:
-            if holder.deadline > self._work_out(claim):
-                claim.spare = less(claim.spare, holder.needs)
-        self.free = less(self.free, holder.needs)
-        self._started.append(holder)
+            if occupant.deadline > self._work_out(claim):
+                claim.spare = less(claim.spare, occupant.needs)
+        self.free = less(self.free, occupant.needs)
+        self._started.append(occupant)
 
     def _work_out(self, claim: Claim) -> float:
         """A job with no running clock may end at any moment. So its end counts for the horizon, but frees no spare."""
@@ -83,23 +85,23 @@ class Room:
             claim.horizon = self._now if soonest == math.inf else soonest
             if claim.not_before:
                 claim.horizon = max(claim.horizon, claim.not_before())
-            holders, then = self._as_it_is()
-            for each in holders:
+            occupants, then = self.as_it_is()
+            for each in occupants:
                 then = more(then, each.needs) if each.deadline <= claim.horizon else then
             claim.spare = less(then, claim.entry.needs)
         return claim.horizon
 
     def prospects(self, needs: Amounts) -> tuple[float, float]:
         """When the time limits make room for so much: at best, and at worst."""
-        holders, free = self._as_it_is()
-        at_best = self._first_fit(needs, free, ((each.soonest(self._now), each.needs) for each in holders))
-        return at_best, self._first_fit(needs, free, ((each.deadline, each.needs) for each in holders))
+        occupants, free = self.as_it_is()
+        at_best = self._first_fit(needs, free, ((each.soonest(self._now), each.needs) for each in occupants))
+        return at_best, self._first_fit(needs, free, ((each.deadline, each.needs) for each in occupants))
 
-    def _as_it_is(self) -> tuple[list[Holder], Amounts]:
-        """On a node that has shrunk, less than nothing is free, and some ends only make up for that."""
-        holders = [*self._holders(), *self._started]
-        return holders, {
-            resource: min(amount, self.total[resource] - sum(each.needs.get(resource, 0) for each in holders))
+    def as_it_is(self) -> tuple[list[Occupant], Amounts]:
+        """The occupants, and what is free. On a node that has shrunk that is less than nothing."""
+        occupants = [*self._occupants(), *self._started]
+        return occupants, {
+            resource: min(amount, self.total[resource] - sum(each.needs.get(resource, 0) for each in occupants))
             for resource, amount in self.free.items()
         }
 
@@ -118,12 +120,12 @@ class Node(Struct):
     total: Amounts  # Without what services reserve.
     free: Amounts
     caps: Callable[[int], tuple[Amounts, Amounts]]  # A user's, and what is left of them. Both lack what has no cap.
-    holders: Callable[[], Sequence[Holder]]
+    occupants: Callable[[], Sequence[Occupant]]
     now: float
 
-    def room(self) -> Room:
-        return Room(self.total, self.free, self.holders, self.now)
+    def supply(self) -> Supply:
+        return Supply(self.total, self.free, self.occupants, self.now)
 
-    def room_of(self, uid: int) -> Room:
+    def supply_of(self, uid: int) -> Supply:
         total, free = self.caps(uid)
-        return Room(total, free, lambda: [each for each in self.holders() if each.uid == uid], self.now)
+        return Supply(total, free, lambda: [each for each in self.occupants() if each.uid == uid], self.now)
