@@ -43,7 +43,9 @@ _ENCODED: dict[object, str] = {
     m._Text: "Argument",
     list[m._Text]: "Many[Argument]",
     dict[m._Text, m._Text]: "Environment",
-    dict[m._Name, list[m._Text]]: "Mapping[str, Sequence[Argument | float]]",
+    m._Script: "str | bytes",
+    list[m._Value]: "Many[Argument] | Many[float]",
+    dict[m._Name, list[m._Value]]: "Mapping[str, Sequence[Argument | float]]",
     dict[str, m._Amount]: "Mapping[str, str | int]",
 }
 _BODY = " " * 8

@@ -108,7 +108,7 @@ def _text(value: Argument) -> str:
 
 def _command(command: Many[Argument]) -> list[str]:
     if isinstance(command, str | bytes):
-        raise TypeError('a command, like `each`, is a list of arguments, such as ["sh", "-c", "..."]')
+        raise TypeError('command is a list of arguments, such as ["sh", "-c", "..."]')
     return [_text(argument) for argument in command]
 
 
@@ -123,16 +123,22 @@ def _amounts(amounts: Mapping[str, object]) -> dict[str, str]:
 
 
 def _sweep(axes: Mapping[str, Many[Argument | float]]) -> dict[str, list[str]]:
-    if any(isinstance(values, str | bytes) for values in axes.values()):
-        raise TypeError('sweep has a list of values for each name, such as {"lr": [0.1, 0.01]}')
-    return {
-        name: [str(value) if isinstance(value, int | float) else _text(value) for value in values]
-        for name, values in axes.items()
-    }
+    return {name: _values(values) for name, values in axes.items()}
+
+
+def _values(values: Many[Argument | float]) -> list[str]:
+    """A number may be NumPy's."""
+    if isinstance(values, str | bytes):
+        raise TypeError('expected a list of values, as in each=["a", "b"] or sweep={"lr": [0.1, 0.01]}')
+    return [_text(value) if isinstance(value, str | bytes | os.PathLike) else str(value) for value in values]
 
 
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def _script(text: str | bytes) -> str:
+    return _base64(os.fsencode(text) if isinstance(text, str) else text)
 
 
 _ENCODERS: dict[object, _Encoder] = {
@@ -140,7 +146,9 @@ _ENCODERS: dict[object, _Encoder] = {
     list[m._Text]: _command,
     dict[m._Text, m._Text]: _environment,
     dict[str, m._Amount]: _amounts,
-    dict[m._Name, list[m._Text]]: _sweep,
+    list[m._Value]: _values,
+    dict[m._Name, list[m._Value]]: _sweep,
+    m._Script: _script,
     bytes: _base64,
 }
 

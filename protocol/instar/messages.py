@@ -24,6 +24,8 @@ _Signal = Annotated[int, Meta(ge=1, le=64)]
 _Count = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
 _Text = Annotated[str, "wire text"]  # The clients also take bytes or a path for it.
 _Amount = Annotated[str, "amount"]  # The clients also take a number for it.
+_Value = Annotated[str, "value"]  # The clients take either of those for it.
+_Script = Annotated[bytes, "script"]  # The clients also take a string for it.
 _Labels = Annotated[dict[_Name, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
 _Ids = Annotated[list[_Name], Meta(max_length=1000)]
 _Gpus = Annotated[int, Meta(ge=0, le=4096)]
@@ -403,7 +405,7 @@ class SubmitRequest(LimitsRequest):
     """Resource limits, as in {"nofile": "65536", "stack": "32M:unlimited"}."""
     as_service: _Name | None = None
     """Run it with the user, live cwd, environment and umask of this service. For admins only."""
-    script: bytes | None = None
+    script: _Script | None = None
     """The text of a script, up to 1 MiB, to run a copy of. `command` then has its name and its arguments."""
     append: bool = False
     """Do not truncate `output` and `error`. Later runs never do."""
@@ -423,9 +425,9 @@ class SubmitRequest(LimitsRequest):
     """Keep it from starting until `unhold`."""
     after_fail: _Ids = []
     """Start once these jobs have ended without success, and be cancelled if one succeeds."""
-    sweep: Annotated[dict[_Name, list[_Text]], Meta(max_length=32)] = {}
+    sweep: Annotated[dict[_Name, list[_Value]], Meta(max_length=32)] = {}
     """Run a task for each combination of these values. It gets {NAME} in the command, and the variable NAME."""
-    each: list[_Text] | None = None
+    each: list[_Value] | None = None
     """Run a task for each of these items. It gets {} in the command, and the variable INSTAR_ITEM."""
 
 

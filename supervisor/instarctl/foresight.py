@@ -64,5 +64,16 @@ def lost_descriptors(request: dict[str, Any]) -> Iterator[str]:
             yield f"{match[1]} is not open in the job; put <(...) and other redirections inside bash -c '...'"
 
 
+def unused_values(request: dict[str, Any]) -> Iterator[str]:
+    """The job may read its variables, so these are only warnings."""
+    names, command = request.get("sweep") or {}, " ".join(request["command"])
+    if request.get("each") and not request.get("script") and not re.search(r"\{\}|INSTAR_ITEM", command):
+        yield "the command has no {}, so it gets each item only as the variable INSTAR_ITEM"
+    for found in dict.fromkeys(re.findall(r"(?<!\$)\{([\w./#]+)\}", command) if names or request.get("each") else ()):
+        is_misspelt = found not in names and found.lower() in map(str.lower, names)
+        if is_misspelt or found in (".", "/", "//", "/.", "#"):  # Those are GNU parallel's.
+            yield f"{{{found}}} is no placeholder here, and stays as it is"
+
+
 def _native(text: str) -> str:
     return os.fsdecode(from_wire(text))

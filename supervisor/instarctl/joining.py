@@ -42,7 +42,7 @@ def attach(channel: Channel, options: argparse.Namespace) -> int:
     if job["finishedAt"]:
         raise Failure(f"job {id} has ended as {job['state']}; `instar logs {id}` has its output")
     if job["state"] == "queued" and job["reason"]:
-        complain(f"job {id} is queued: {job['reason']}")
+        complain(f"job {id} is queued: {job['reason']}; Ctrl-C stops waiting for it")
     try:
         channel.call("Input", id=id)  # This returns once the job has started.
     except CallError as error:

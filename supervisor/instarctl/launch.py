@@ -7,9 +7,9 @@ import os
 
 from instar._units import MAX_RETRIES
 from instar.errors import CallError
-from instar.text import to_wire
+from instar.text import from_wire, printable, to_wire
 from instarctl import inputs, values
-from instarctl.foresight import lost_descriptors, obstacles
+from instarctl.foresight import lost_descriptors, obstacles, unused_values
 from instarctl.output import Failure, UsageError, complain, print_json
 
 TYPE_CHECKING = False
@@ -19,10 +19,15 @@ if TYPE_CHECKING:
     from instar._channel import Channel
 
 
+class _Script(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, options: argparse.Namespace, value: object, *_: object) -> None:
+        options.script, options.before_script = value, {"output": options.output, "error": options.error}
+
+
 def submit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] [--] COMMAND [ARGUMENT...]"
     add = parser.add_argument
-    add("--script", metavar="FILE", help="run a copy of it, with the arguments that follow; - is stdin")
+    add("--script", action=_Script, metavar="FILE", help="run a copy of it; - is stdin. Its arguments go after --")
     add("--clear-env", action="store_true", help="do not pass on this environment")
     add("--user", type=to_wire, help="run it as this user (admins only)")
     add("--as", dest="as_service", type=to_wire, metavar="SERVICE", help="with its user, cwd and environment (admins)")
@@ -30,7 +35,13 @@ def submit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pty", action="store_true", help="give it a terminal, as for a shell")
     add("--stdin", action="store_true", help="give it a stdin, for `attach` to write to")
     add("--sweep", type=values.axis, action="append", default=[], metavar="K=A,B", help="a task for each; {K} is it")
-    add("--each", metavar="FILE", help="a task for each line; {} is the line, and - is stdin")
+    add(
+        "--each",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a task for each line; {} is the line, and - is stdin",
+    )
     _add_job_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -59,7 +70,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--after-any", type=to_wire, action="append", default=[], metavar="ID", help="start once that job has ended")
     add("--after-ok", type=to_wire, action="append", default=[], metavar="ID", help="or be cancelled if it fails")
     add("--after-fail", type=to_wire, action="append", default=[], metavar="ID", help="or be cancelled if it succeeds")
-    add("--begin", type=values.begin, metavar="TIME", help="not before 2h from now, 18:00, or 2030-01-31T09:00")
+    add("--begin", type=values.begin, metavar="TIME", help="a delay such as 2h, or 18:00, or 2030-01-31T09:00")
     add("--hold", action="store_true", help="not before `unhold`")
     add("--preemptible", action="store_true", help="a job of higher priority may send it back to the queue")
     add("--now", action="store_true", help="start at once, or refuse")
@@ -111,7 +122,7 @@ def send_submission(channel: Channel, request: dict[str, Any]) -> dict[str, Any]
             raise
         # A daemon of the first release serves until the reconfigure that follows an upgrade of this command.
         reply = channel.call("Submit", **{**request, "inherit": None})
-    for warning in (*reply.get("warnings", ()), *lost_descriptors(request)):
+    for warning in (*reply.get("warnings", ()), *lost_descriptors(request), *unused_values(request)):
         complain(f"warning: {warning}")
     return reply
 
@@ -120,7 +131,11 @@ def submission(options: argparse.Namespace) -> dict[str, Any]:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command and options.script is None:
         raise UsageError("give a command to run")
-    if options.script == options.each == "-":
+    if len(options.each) > 1:
+        raise UsageError("--each is given twice; join the lists, as in `cat a b | instar submit --each -`")
+    if options.script is not None and not options.append:
+        _require_no_misread_output(options)
+    if options.script == "-" and options.each == ["-"]:
         raise UsageError("only one of --script and --each can read stdin")
     if options.pty and (options.output or options.error):
         raise UsageError("with --pty, all output goes to the terminal")
@@ -153,9 +168,19 @@ def submission(options: argparse.Namespace) -> dict[str, Any]:
         "terminal": _terminal_size() if options.pty else None,
         "stdin": options.stdin or None,
         "sweep": sweep or None,
-        "each": None if options.each is None else inputs.read_items(options.each),
+        "each": inputs.read_items(options.each[0]) if options.each else None,
         **_job_options(options),
     }
+
+
+def _require_no_misread_output(options: argparse.Namespace) -> None:
+    """In `--script train.py --output model.pt`, the option may be meant for the script, and we would wipe the model."""
+    for name in ("output", "error"):
+        path = getattr(options, name)
+        file = os.path.join(options.cwd or "", os.fsdecode(from_wire(path or "")))
+        if path != options.before_script[name] and os.path.isfile(file) and os.path.getsize(file):
+            fix = "put it before --script if it is instar's, or after -- if it is the script's"
+            raise UsageError(f"--{name} would overwrite {printable(path)} with what the job prints; {fix}")
 
 
 def _terminal_size() -> dict[str, int]:

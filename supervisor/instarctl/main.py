@@ -44,8 +44,11 @@ def _run(words: list[str] | None, is_relayed: bool) -> int:
     name, arguments = _find_command(sys.argv[1:] if words is None else words)
     module, parser = command_parser(name)
     # Otherwise a list of ids that may be empty would end at the first option, as in `signal TERM --all 12`.
-    parse = parser.parse_intermixed_args if name == "signal" else parser.parse_args
-    options = parse(arguments, argparse.Namespace(is_relayed=is_relayed))
+    parse = parser.parse_known_intermixed_args if name == "signal" else parser.parse_known_args
+    options, unknown = parse(arguments, argparse.Namespace(is_relayed=is_relayed))
+    if unknown:
+        hint = "; put -- before the arguments of the script" if getattr(options, "script", None) else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     if options.host or options.nodelist:
         signals.unwind_on_signals()
     try:

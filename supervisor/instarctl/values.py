@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from instar._units import UNLIMITED, parse_duration, parse_signal, parse_size
+from instar._units import MAX_SECONDS, UNLIMITED, parse_duration, parse_signal, parse_size
 from instar.text import printable, to_wire
 
 TYPE_CHECKING = False
@@ -45,6 +45,7 @@ def _past_moment(text: str) -> float:
 def _begin(text: str) -> dict[str, float]:
     """A duration is sent as it is, so that a retry with the same key is the same request."""
     import datetime
+    import time
 
     try:
         if text == "now":
@@ -55,9 +56,12 @@ def _begin(text: str) -> dict[str, float]:
             return {"beginAt": (today if today > now else today + datetime.timedelta(1)).timestamp()}
         if text.count("-") < 2:
             return {"beginSeconds": _finite(text.removeprefix("now").removeprefix("+"))}
-        return {"beginAt": max(datetime.datetime.fromisoformat(text).timestamp(), 0)}
+        when = datetime.datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError, OSError):
-        raise ValueError(f"{text!r} is not a time: write 2h from now, 18:00, or 2030-01-31T09:00") from None
+        raise ValueError(f"{text!r} is not a time: write a delay such as 2h, or 18:00, or 2030-01-31T09:00") from None
+    if when > time.time() + MAX_SECONDS:
+        raise ValueError(f"{text} is over 100 years away; use --hold")
+    return {"beginAt": max(when, 0)}
 
 
 def _axis(text: str) -> tuple[str, list[str]]:

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import numpy
 import pytest
 
 from instar.errors import CallError
@@ -65,6 +66,9 @@ def test_only_its_user_can_read_the_copy_of_a_script(shared):
         (["--sweep", "a=1,2", "--array", "0-2", "true"], None, "make the tasks 0-1"),
         (["--sweep", "a=1,2", "--output", "same", "true"], None, "overwrite each other"),
         ([*(f"--sweep={name}=1,2,3,4" for name in "abcdefghijk"), "true"], None, "at most 1000000 tasks"),
+        (["--sweep", "a=1,2", "--output", "{a}-%a", "true"], None, "use %a"),
+        (["--array", "%2", "true"], None, "needs its indices"),
+        (["--after-ok", "1_[1-2]", "true"], None, "only selectors take a range"),
         (["--append", "true"], None, "needs --output"),
         (["--warn-to", "all", "true"], None, "needs --warn"),
         (["--hold", "--now", "true"], None, "cannot both"),
@@ -82,6 +86,22 @@ def test_a_wrong_command_line_says_how_to_write_it(shared, words):
     assert words[0] in shared.cli("submit", *words, "true", status=2).stderr.splitlines()[-1]
 
 
+def test_options_that_may_be_the_scripts_wipe_no_file(shared):
+    model, _ = shared.write("model", "weights"), shared.write("train", 'echo "$@"')
+    assert "would overwrite model" in shared.cli("run", "--script", "train", "--output", "model", status=2).stderr
+    assert "put -- before" in shared.cli("run", "--script", "train", "--lr", "1", status=2).stderr
+    assert shared.cli("run", "--script", "train", "--", "--output", "model").stdout == "--output model\n"
+    assert model.read_text() == "weights"
+    shared.cli("run", "--output", "model", "--script", "train", "x")
+    assert model.read_text() == "x\n"
+
+
+def test_values_that_would_go_unused_get_a_warning(shared):
+    warned = shared.cli("submit", "--each", "-", "--sweep", "lr=1", "true", "{LR}", "{.}", "{print}", input="a").stderr
+    assert [line.split()[2:4] for line in warned.splitlines()] == [["the", "command"], ["{LR}", "is"], ["{.}", "is"]]
+    assert "given twice" in shared.cli("submit", "--each", "a", "--each", "b", "true", status=2).stderr
+
+
 def test_a_sweep_is_the_product_and_outlives_the_daemon(node):
     command = ["sh", "-c", 'echo {seed} ${lr} "$@"', "sh", "--lr={lr}", "{other}", "{}"]
     id = node.submit("--hold", "--sweep", r"lr=0.1,{seed}\, x", "--sweep", "seed=1,2", "--array", "%3", *command)
@@ -95,7 +115,7 @@ def test_a_sweep_is_the_product_and_outlives_the_daemon(node):
 
 
 def test_a_task_shows_its_values_also_in_a_long_command_and_a_script_keeps_its_name(shared):
-    id = shared.client.submit(["{}", "{}", "x" * 2000], script=b"basename $0", each=["{}{}"])
+    id = shared.client.submit(["{}", "{}", "x" * 2000], script="basename $0", each=["{}{}"])
     assert shared.client.wait(f"{id}_0").command[:2] == ["{}", "{}{}"] and shared.output(f"{id}_0") == b"{}\n"
 
 
@@ -105,8 +125,8 @@ def test_an_item_stays_one_argument(shared):
     id = shared.submit("--each", "list", "sh", "-c", 'printf "%s|" $# "$1" "$INSTAR_ITEM"', "sh", "{}")
     shared.cli("wait", id)
     assert [shared.output(f"{id}_{index}") for index in range(5)] == [b"1|%s|%s|" % (item, item) for item in items]
-    id = shared.client.submit(["echo", "{}", "{n}"], each=[shared.dir], sweep={"n": [0.5]})
-    assert shared.output(f"{id}_0", follow=True).decode() == f"{shared.dir} 0.5\n"
+    id = shared.client.submit(["echo", "{}", "{n}"], each=[shared.dir], sweep={"n": numpy.arange(1)})
+    assert shared.output(f"{id}_0", follow=True).decode() == f"{shared.dir} 0\n"
 
 
 def test_holds_and_times_to_begin_outlive_the_daemon_and_hold_up_nobody(idle):
@@ -123,7 +143,9 @@ def test_holds_and_times_to_begin_outlive_the_daemon_and_hold_up_nobody(idle):
     assert [each.split()[0] for each in reasons] == ["held", "begins", "held", "its"]
     assert client.get_job(late).expected_start_at == time.mktime((2100, 1, 1, 9, 0, 0, 0, 0, -1))
     node.cli("cancel", f"{array}_2")
-    node.cli("unhold", "--state", "queued", f"{array}_[0-99]", held)
+    listed = node.json("ps", "--tasks", "--state", "queued", array)["jobs"]
+    assert [job["id"] for job in listed] == [array, f"{array}_1", f"{array}_4"]
+    node.cli("unhold", array, held)
     assert (client.wait(held).state, client.wait(array).array.counts) == ("succeeded", {"succeeded": 5, "cancelled": 1})
     assert (node.dir / "ran").read_text().split() == ["0", "3", "5", "1", "4"]
     soon = client.wait(node.submit("--begin", "300ms", "true"))

@@ -100,6 +100,7 @@ def test_the_slots_of_a_long_stop_give_one_job_or_none(idle):
     ("config", "problem"),
     [
         (schedule(cron="61 * * * *"), "line 2: schedules.tick.cron: bad minute"),
+        (schedule(cron="30 3 * * 0 root"), "with no user or command"),
         (schedule(cron="* * *"), "wrong number of fields"),
         (schedule(cron="0 0 31 2 *"), "bad day-of-month"),
         (schedule(cron="@reboot"), 'ready = "exit"'),
@@ -118,4 +119,14 @@ def test_the_slots_of_a_long_stop_give_one_job_or_none(idle):
 def test_a_bad_one_is_refused_at_load(shared, config, problem):
     shared.configure(config)
     assert problem in shared.cli("reconfigure", status=1).stderr
+    checked = shared.instard("--check")
+    assert checked.returncode == 1 and problem in checked.stdout + checked.stderr
     shared.configure()
+
+
+def test_a_program_that_is_missing_is_reported_before_and_after(idle):
+    idle.configure('[schedules.tar]\ncron = "@yearly"\ncommand = ["tar -czf a b"]')
+    node = idle.start()
+    assert any("a string of its own" in each.message for each in node.client.doctor())
+    node.client.wait(node.client.start_schedule("tar"))
+    until(lambda: "of schedule tar failed: cannot run" in node.log())

@@ -29,7 +29,7 @@ class Clockwork:
         self.node.restart()
         settings = Schedule(self.cron, ["true"], **self.settings)
         planned = Planned("s", settings, Cron(self.cron, zone_named(self.timezone), now), self.timezone, now)
-        self.worker = Schedules({"s": planned}, self.node.store, self.node.jobs, self.node.settings)
+        self.worker = Schedules({"s": planned}, self.node.store, self.node.jobs, self.node.queue, self.node.settings)
         self.worker.resume(None)
         with self.node.store.transaction():
             if applied:
@@ -107,6 +107,22 @@ def test_a_node_that_was_down_catches_up_once_if_asked(clockwork, catch_up, expe
     clock.machine.mono += 72 * HOUR
     clock.load(was_down=True)
     assert clock.live(HOUR) == expected
+
+
+@pytest.mark.parametrize("catch_up", [True, False])
+def test_so_does_one_that_was_down_for_seconds(clockwork, catch_up):
+    clock = clockwork("2027-01-01T00:00", "*/5 * * * * *", catch_up=catch_up)
+    clock.machine.mono += 32
+    clock.load(was_down=True)
+    assert len(clock.live(1, 1)) == catch_up
+
+
+def test_a_job_that_can_never_start_does_not_block_its_schedule(clockwork):
+    clock = clockwork("2027-01-01T00:30", "0 * * * *", cpus=999)
+    assert clock.live(HOUR) == []
+    clock.settings = {"cpus": 1}
+    clock.load()
+    assert clock.live(HOUR) == ["01 02:00"] and "needs 999 CPUs" in clock.node.record("1").job.reason
 
 
 def test_a_changed_schedule_waits_for_its_verdict_and_owes_nothing_for_the_past(clockwork):

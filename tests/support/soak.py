@@ -207,6 +207,8 @@ class Soak:
         self.node.front.wait()
         self.node.start(*self.prefix)
         self.generation += 1
+        before, self.first_slot = self.first_slot, self.slots()[0]
+        assert self.first_slot >= before  # The slots that passed while instar was stopped give one job.
 
     def kill_keeper(self):
         while self.live:  # Their status would be lost before Linux 6.15, and the model would have to guess.

@@ -132,6 +132,8 @@ def check_sweep(request: SubmitRequest, axes: sweeps.Axes) -> None:
         raise refusal("InvalidRequest", f"{min(ours)} cannot be swept; with --gpus 1, each task gets a GPU of its own")
     if sum(map(len, request.command)) + sweeps.most_added(request.command, axes) > MAX_COMMAND_BYTES:
         raise refusal("LimitExceeded", "a command is at most 256 KiB, also with its values filled in")
+    if sweeps.has_placeholder([request.output or "", request.error or ""], axes):
+        raise refusal("InvalidRequest", "values are not put in the names of --output and --error; use %a")
     sweeps.require_no_shell_reads(request.command, axes)
 
 

@@ -109,7 +109,7 @@ class Control:
         extra_seconds = (seconds or math.inf) - job.time_seconds if job.time_seconds else 0
         if extra_seconds > 0 and (first := self._queue.whom_it_would_delay([record], extra_seconds)):
             why = f"it started ahead of job {first} as its time limit allowed, and more time would delay that"
-            raise refusal("CannotStart", f"job {job.id} cannot have more time: {why}")
+            raise refusal("CannotStart", f"job {job.id} cannot have more time: {why}, unless it is held")
         if wanted != job.limits:
             self._resize(record, wanted)
         self._jobs.apply(record, Amend(wanted, seconds, priority, request.array_limit))

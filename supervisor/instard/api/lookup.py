@@ -1,6 +1,7 @@
 """Finding the job that a call names."""
 
 import functools
+import re
 
 from instard.errors import refusal
 from instard.model.job import Record
@@ -15,6 +16,10 @@ def find(store: Store, id: str) -> Record:
 def _found(record: Record | None, id: str) -> Record:
     if record is None:
         message = f"there is no job {id}; `instar ps --all` lists those that have not been pruned"
+        if re.search(r"[\[,]|_[0-9]+-", id):
+            message = f"{id} is not the id of one job; only selectors take a range, written as in '12_[3-7]'"
+        elif id[:1].isalpha():
+            message = f"there is no job {id}, and only an id will do here; `instar ps --all --name {id}` shows those"
         raise refusal("NoSuchJob", message, id=id)
     return record
 

@@ -17,6 +17,7 @@ from instard.model.amounts import Amounts
 from instard.rpc.calls import Call, Wait
 from instard.runner.keeper import Keeper
 from instard.scheduler.queue import Queue
+from instard.schedules.loop import Schedules
 from instard.services.view import View
 from instard.store import Store
 
@@ -39,6 +40,7 @@ class About(Struct, frozen=True):
     front_pid: int
     front: Front
     services: View
+    schedules: Schedules
 
 
 class Overview:
@@ -95,6 +97,7 @@ class Overview:
         findings += absent_addresses(self._about.addresses)
         findings += enclosure(trees.capacity())
         findings += ailing_services(map(self._about.services.describe, store.services.all()))
+        findings += self._about.schedules.findings(trees.support)
         findings += self._health.problems()
         for id, why in store.repairs.bad_records(_BAD_RECORDS_SHOWN):
             message = f"the record of job {id} was set aside in the table bad_records ({why}); pruning it ends this"

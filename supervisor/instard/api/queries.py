@@ -94,7 +94,7 @@ class Queries:
         room, unscanned = _PAGE_BYTES, _SCANNED_BYTES_PER_PAGE
         unfinished = sorted(states) if states <= set(m.ACTIVE_STATES) else []
         after, most = int(request.after or 0), _NAMED_PER_PAGE if request.ids else _SCANNED_PER_PAGE
-        named = contextlib.nullcontext(selection.named(self._store, request.ids, after))
+        named = contextlib.nullcontext(selection.named(self._store, request.ids, after, tasks=request.tasks))
         with named if request.ids else self._store.jobs.scan(after, unfinished, tasks=request.tasks) as found:
             last = None
             for scanned, (seq, record, size) in enumerate(found):

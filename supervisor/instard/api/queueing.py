@@ -46,20 +46,27 @@ class Queueing:
         self._jobs.apply(record, Hold(call.caller.name, call.caller.is_admin))
         return m.JobReply(record.job)
 
-    def unhold(self, call: Call, request: m.JobRequest) -> m.JobReply | Wait:
+    def unhold(self, call: Call, request: m.JobRequest) -> m.JobReply | More | Wait:
+        """A job that is not held is no error, so that the call can be sent again."""
         record = find_own(self._store, call.caller, request.id, "unhold")
         job = record.job
-        if job.held_by is None:
+
+        def lift(target: Record) -> None:
+            if target.held_by_admin:
+                call.caller.require_admin(f"unhold job {target.job.id}, which {target.job.held_by} holds")
+            if target.job.held_by is not None:
+                self._jobs.apply(target, Unhold())
+
+        if not tasks.has_begun(call):
             array = self._store.jobs.get(job.parent) if job.parent and job.state == "queued" else None
-            if array and array.job.held_by is not None:
+            if job.held_by is None and array and array.job.held_by is not None:
                 raise refusal("WrongState", f"task {job.id} is held with its array; unhold {job.parent}", id=job.id)
-            return m.JobReply(job)  # So that a call that is sent again does not fail.
-        if record.held_by_admin:
-            call.caller.require_admin(f"unhold job {job.id}, which {job.held_by} holds")
-        if job.state != "queued" and not job.array:  # It is on its way back to the queue.
-            return Wait(topics.state_of(job.id))
-        self._jobs.apply(record, Unhold())
-        return m.JobReply(record.job)
+            lift(record)
+            if job.held_by is not None:  # It is on its way back to the queue.
+                return Wait(topics.state_of(job.id))
+            members = self._store.jobs.member_ids(job.id) if record.deferred_tasks else []
+            tasks.begin(call, sorted(members, key=lambda id: (len(id), id)))
+        return tasks.go_on(self._store, call, lift) or m.JobReply(find(self._store, job.id).job)
 
     def requeue(self, call: Call, request: m.RequeueRequest) -> m.JobReply | More | Wait:
         store, uid, id = self._store, call.caller.uid, request.id

@@ -101,6 +101,7 @@ class Rerunning:
                 setattr(new, name, value)
         if request.unlimited_time:
             new.time_seconds, new.unlimited_time = None, True
+            new.warn_signal, new.warn_seconds, new.warn_to = request.warn_signal, request.warn_seconds, "main"
         if not new.retries:
             new.retry_delay_seconds = request.retry_delay_seconds or 0
         if new.nice:

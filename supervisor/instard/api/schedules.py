@@ -32,8 +32,10 @@ def start(
     intake.require_open()
     if not schedules.may_start(planned):
         return Wait(AnyOf((HANDOFF_OVER, topics.EVENTS)))  # A verdict is an event.
-    if last := schedules.in_the_way(planned):
-        message = f"job {last.job.id} of schedule {name} is still {last.job.state}; wait for it, or set overlap = true"
+    if last := schedules.make_way(planned):
+        message = (
+            f"job {last.job.id} of schedule {name} is still {last.job.state}; wait or cancel it, or set overlap = true"
+        )
         raise refusal("WrongState", message, id=last.job.id)
     id = schedules.start(planned)
     store.keys.record(uid, "StartSchedule", request.key, request, id)

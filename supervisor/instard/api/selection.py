@@ -13,18 +13,28 @@ from instard.store.bodies import encode
 _TASKS = re.compile(r"([0-9]+)_\[(.*)\]")
 
 
-def named(store: Store, ids: list[str], after: int) -> Iterator[tuple[int, Record | None, int]]:
-    """As `JobTable.scan`: the position, the record and its size. A range may reach beyond its array."""
+def named(store: Store, ids: list[str], after: int, *, tasks: bool) -> Iterator[tuple[int, Record | None, int]]:
+    """As `JobTable.scan`: the position, the record and its size. A range may reach beyond its array.
+
+    With `tasks`, an array is followed by those that have a record.
+    """
     position = 0
     for id in ids:
-        if (match := _TASKS.fullmatch(id)) is None:
+        if match := _TASKS.fullmatch(id):
+            array, spans = match[1], _spans(store, match[1], match[2])
+        else:
             position += 1
+            record = find(store, id) if position > after or tasks else None
             if position > after:
-                yield _listed(position, find(store, id))
-            continue
-        for span in _spans(store, match[1], match[2]):
+                yield _listed(position, record)
+            summary = record.job.array if record and tasks else None
+            array, spans = id, list(arrays.ranges(summary.indices)) if summary else []
+        for span in spans:
             for offset in range(max(after - position, 0), len(span)):
-                yield _listed(position + offset + 1, store.jobs.get(f"{match[1]}_{span[offset]}"))
+                task = f"{array}_{span[offset]}"
+                yield _listed(
+                    position + offset + 1, store.jobs.get(task) if match or store.jobs.has_row(task) else None
+                )
             position += len(span)
 
 

@@ -50,7 +50,7 @@ class ServiceMethods:
     def _find(self, name: str) -> Service:
         if service := self._store.services.get(name):
             return service
-        hint = "`instar services` lists them"
+        hint = "`instar services` and `instar schedules` list them"
         if name[0].isdigit():
             hint = f"to end a job, use `instar cancel {name}`"
         elif self._store.schedules.get(name):

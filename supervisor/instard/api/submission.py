@@ -65,7 +65,8 @@ class Submission:
         if why := self._queue.why_never(job):
             raise refusal("CannotStart", f"this job can never start: it {why}")
         self._queue.reservations.pool.require_enforceable(job.gpus, support)
-        dependencies = outcomes(self._store, {*job.after_any, *job.after_ok, *job.after_fail})
+        awaited = {*job.after_any, *job.after_ok, *job.after_fail}
+        dependencies = outcomes(self._store, awaited) if awaited else {}
         job.id = str(self._store.jobs.next_number())
         record = Record(job, is_waiting=bool(dependencies), awaits_begin=job.begin_at is not None, has_sweep=bool(axes))
         record.wake = AT_ONCE if dependencies or record.awaits_begin else None
@@ -87,6 +88,10 @@ class Submission:
         text, tasks = request.array or "", sweeps.count(axes)
         if axes and not text.partition("%")[0].strip():
             text = f"0-{tasks - 1}{text}"
+        if text.startswith("%"):
+            raise refusal(
+                "InvalidRequest", f"without --sweep or --each, an array needs its indices, as in 0-99{text[:8]}"
+            )
         array = arrays.parse(text, max(self._queue.total()["millicpus"] // 1000, 1))
         if axes and any(span[-1] >= tasks for span in arrays.ranges(array.indices)):
             raise refusal("InvalidRequest", f"the values make the tasks 0-{tasks - 1}, and --array names others")

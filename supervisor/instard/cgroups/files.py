@@ -43,7 +43,10 @@ class Folder:
         try:
             fd = self.open(file, os.O_RDONLY)
             try:
-                return b"".join(iter(lambda: os.read(fd, 1 << 16), b"")).decode()
+                data = b""
+                while piece := os.read(fd, 1 << 16):
+                    data += piece
+                return data.decode()
             finally:
                 os.close(fd)
         except OSError as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -65,7 +66,12 @@ class V1Backend(Backend):
             root.write("memory.use_hierarchy", 1)
 
     def group(self, handles: Mapping[str, int], name: str, leader: Leader | None) -> Group:
-        return _V1Group({controller: Folder(handle, name) for controller, handle in handles.items()})
+        return _group(tuple(handles.items()), name)
+
+
+@functools.lru_cache(64)  # A group has no state of its own, and a short job needs its group four times.
+def _group(handles: tuple[tuple[str, int], ...], name: str) -> Group:
+    return _V1Group({controller: Folder(handle, name) for controller, handle in handles})
 
 
 def _has_capability(bit: int) -> bool:

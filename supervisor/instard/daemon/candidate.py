@@ -48,8 +48,9 @@ class Preflight:
         check_required(config.cgroup, support)
         if problem := why_no_job_can_run(config.jobs, support) or self._queue.why_defaults_never_fit(config.jobs):
             raise LoadError("config", problem)
-        if problem := self._generation.schedules.why_one_cannot_run(self._queue, support):
-            raise LoadError("config", problem)
+        for finding in self._generation.schedules.findings(support):
+            if finding.level == "error":
+                raise LoadError("config", finding.message)
         self._keeper.info = offer.keeper
         self._cgroups.require_backends()
         if offer.keeper is None or offer.keeper.code != self._keeper.code.digest:

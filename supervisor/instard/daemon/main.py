@@ -1,5 +1,6 @@
 """A daemon's process, from its imports to its exit."""
 
+import functools
 import gc
 import logging
 import os
@@ -13,6 +14,7 @@ from instar.text import printable
 from instard import linux
 from instard.api.doctor import diagnose
 from instard.cgroups import systemd
+from instard.cgroups.capacity import within
 from instard.cgroups.trees import Tree, check_required, choose
 from instard.config.sources import Sources
 from instard.daemon.boot import Boot
@@ -25,6 +27,8 @@ from instard.gpus.pool import GpuPool
 from instard.handoff.incoming import check_compatible
 from instard.handoff.link import Failed, Link, Offer
 from instard.runner.keeper_code import KeeperCode
+from instard.scheduler.queue import total_of, why_too_big
+from instard.schedules import checks
 from instard.stderr import say
 from instard.store import DamagedStore, Store, set_aside
 
@@ -64,7 +68,10 @@ def _check(boot: Boot) -> int:
     lines = [("ok", "config", read), *(("ok", "plugin", name) for name in config.plugins)]
     lines += (("ok", "listen", f"{address} for {protocol}") for address, protocol in addresses.items())
     tree, gpus = Tree(backend, loaded.backends[backend].roots(site)), GpuPool(loaded.gpus, config.gpus.enforce)
-    lines += ((each.level, each.subject, each.message) for each in diagnose(config, tree, support, gpus, None))
+    why_never = functools.partial(why_too_big, total_of(config.queue, within(site.cgroups), len(gpus)), {})
+    findings = diagnose(config, tree, support, gpus, None)
+    findings += checks.findings(loaded.schedules.values(), config.jobs, support, gpus, why_never)
+    lines += ((each.level, each.subject, each.message) for each in findings)
     for level, subject, message in lines:
         print(f"{level:<8} {subject:<8} {printable(message)}")
     return int(any(level == "error" for level, _, _ in lines))

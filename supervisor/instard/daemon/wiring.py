@@ -136,7 +136,7 @@ class Daemon:
             store, config.queue, Reservations(store, pool), keeper.slots, trees.capacity, loaded.prolog_seconds
         )
         self._scheduler = Scheduler(store, self._jobs, self._queue, self._runner, config.jobs)
-        self._schedules = Schedules(loaded.schedules, store, self._jobs, config.jobs)
+        self._schedules = Schedules(loaded.schedules, store, self._jobs, self._queue, config.jobs)
 
     def _wire_services(self) -> None:
         loaded, store, keeper = self._loaded, self._store, self._keeper
@@ -173,7 +173,9 @@ class Daemon:
 
     def _interface(self) -> Interface:
         config, store, jobs, queue = self._loaded.config, self._store, self._jobs, self._queue
-        about = About(config, self._loaded.addresses, self._boot.front_pid, self._front_upgrade, self._view)
+        about = About(
+            config, self._loaded.addresses, self._boot.front_pid, self._front_upgrade, self._view, self._schedules
+        )
         self._overview = overview = Overview(about, store, queue, self._trees, self._keeper, self._health)
         submission = Submission(config, store, jobs, self._scheduler, self._intake, self._room)
         queries = Queries(store, jobs, self._runner.groups, queue)

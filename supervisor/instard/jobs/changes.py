@@ -1,15 +1,16 @@
 """The one way in which a job changes: ask the model, save, and leave the actions for after the commit."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import msgspec
 
 from instar.errors import CallError
 from instard.config import model as config
 from instard.model import arrays, effects, lifecycle, sweeps
-from instard.model.events import Amend, AskStop, Event, FreezeTried, Resume, Suspend, Thawed
+from instard.model.events import Amend, AskStop, Event, FreezeTried, Resume, Suspend, Thawed, Tick
 from instard.model.job import Recipe, Record, Spec
 from instard.model.transition import Surroundings
 from instard.runner import clock
@@ -28,7 +29,42 @@ class Jobs:
         self._half_life = settings.queue.half_life
         self._keeps_environments = settings.retention.rerun > 0
         self._hooks = hooks
+        self._unsaved: dict[str, tuple[Record, Record]] | None = None  # Arrays, as they were and as they are.
         self.answers: list[tuple[str, Event]] = []  # From actions. The job loop takes them in its next turn.
+
+    @contextlib.contextmanager
+    def saving_arrays_once(self) -> Iterator[None]:
+        """For a block that moves many tasks, and reads no array from the store after one of its tasks has moved."""
+        self._unsaved = unsaved = dict[str, tuple[Record, Record]]()
+        try:
+            yield
+        finally:
+            self._unsaved = None
+        for before, array in unsaved.values():
+            with self._blaming(array):
+                self._apply(array, Tick(), True, None, before)
+
+    def _tell_array(self, id: str, event: Event, array: Record | None) -> None:
+        if self._unsaved is not None and id in self._unsaved:
+            array = self._unsaved[id][1]
+        if (array := array or self._store.jobs.get(id)) is None:
+            return
+        if self._unsaved is None:
+            self.apply(array, event)
+            return
+        if id not in self._unsaved:
+            self._unsaved[id] = array.snapshot(), array
+        with self._blaming(array):
+            lifecycle.handle(array, event, clock.now(), Surroundings(self._settings), ticks=False)
+
+    @contextlib.contextmanager
+    def _blaming(self, record: Record) -> Iterator[None]:
+        try:
+            yield
+        except (StoreError, CallError):
+            raise
+        except Exception as error:
+            raise self._store.suspect(record.job.id, error) from None
 
     def add(self, record: Record, spec: Spec) -> None:
         job = record.job
@@ -100,15 +136,11 @@ class Jobs:
 
         A task that has come from `next_task` brings its `array`.
         """
-        try:
-            self._apply(record, event, ticks, array)
-        except (StoreError, CallError):
-            raise
-        except Exception as error:
-            raise self._store.suspect(record.job.id, error) from None
+        with self._blaming(record):
+            self._apply(record, event, ticks, array, record.snapshot())
 
-    def _apply(self, record: Record, event: Event, ticks: bool, array: Record | None) -> None:
-        before, now = record.snapshot(), clock.now()
+    def _apply(self, record: Record, event: Event, ticks: bool, array: Record | None, before: Record) -> None:
+        now = clock.now()
         surroundings = self._surroundings(record, event, now.mono)
         asked = lifecycle.handle(record, event, now, surroundings, ticks=ticks)
         if asked is None:
@@ -126,8 +158,8 @@ class Jobs:
         for effect in asked:
             if isinstance(effect, effects.Action):
                 self._store.after_commit(functools.partial(self._perform, saved, effect))
-            elif array and isinstance(effect, effects.Tell):
-                self.apply(array, effect.event)
+            elif isinstance(effect, effects.Tell):
+                self._tell_array(effect.id, effect.event, array)
             else:
                 self._change(record, effect)
 
@@ -158,8 +190,6 @@ class Jobs:
     def _change(self, record: Record, change: effects.Change) -> None:
         store = self._store
         match change:
-            case effects.Tell(id, event):
-                self.tell(id, event)
             case effects.TellMembers(event, ids):
                 for id in ids or store.jobs.member_ids(record.job.id):
                     self.tell(id, event, ticks=False)

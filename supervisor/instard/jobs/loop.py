@@ -80,9 +80,10 @@ class JobLoop(Worker, Listener):
         reports: list[Report] = []
         self._store.on_rollback(functools.partial(self._put_back, answers, reports))
         share = Slice()
-        while self._jobs.answers and not (answers and share.is_over()):
-            answers.append(self._jobs.answers.pop(0))
-            self._jobs.tell(*answers[-1])
+        with self._jobs.saving_arrays_once():
+            while self._jobs.answers and not (answers and share.is_over()):
+                answers.append(self._jobs.answers.pop(0))
+                self._jobs.tell(*answers[-1])
         while self._reports and not (reports and share.is_over()):
             reports.append(self._reports.pop(0))
             self._take(reports[-1])

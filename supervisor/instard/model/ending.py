@@ -138,7 +138,10 @@ def finish(transition: Transition) -> None:
     job = transition.record.job
     outcome.conclude(transition.record, transition.now)
     job.held_by = None
-    transition.do(Say("debug", f"job {job.id} {job.state}: {job.reason}"))
+    if job.schedule and job.state != "succeeded":  # Nobody waits for it.
+        transition.do(Say("warning", f"job {job.id} of schedule {job.schedule} {job.state}: {job.reason}"))
+    else:
+        transition.do(Say("debug", f"job {job.id} {job.state}: {job.reason}"))
 
 
 def _queue_again(transition: Transition, cause: str) -> None:

@@ -60,6 +60,10 @@ def most_added(command: list[str], axes: Axes) -> int:
     return sum(longest.get(name or ITEM, 0) for name in _PLACEHOLDER.findall(" ".join(command)))
 
 
+def has_placeholder(words: list[str], axes: Axes) -> bool:
+    return any((name or ITEM) in dict(axes) for name in _PLACEHOLDER.findall(" ".join(words)))
+
+
 def mean_size(axes: Axes) -> int:
     """The characters of a task's variables."""
     return sum(len(name) + sum(map(len, values)) // len(values) for name, values in axes)

@@ -36,6 +36,12 @@ def next_slot(table: Timetable, slots: Slots, now: float) -> float | None:
     return slot
 
 
+def skip_downtime(table: Timetable, slots: Slots, now: float, *, catch_up: bool) -> None:
+    """Of the slots that passed while nothing ran, it leaves the last one, or none."""
+    last = slots.last_by(now) if catch_up else None
+    table.through = max(table.through, now if last is None else last - 0.5)
+
+
 def take(table: Timetable, slots: Slots, slot: float, now: float) -> None:
     """For a slot that has come. A late one stands for all that have passed."""
     if now - slot > LATE_SECONDS:

@@ -58,27 +58,33 @@ class Scheduler(Worker):
             return
         is_catching_up = self._parking.let_back() | self._add_time_limits()
         misfits: list[Entry] = []
-        plan, share = self.queue.plan(_BATCH, misfits), Slice()
+        plan = self.queue.plan(_BATCH, misfits)
         self._parking.park(misfits)
         for id, number in plan.victims.items():
             self._jobs.tell(
                 id, Requeue(f"preempted by job {number}", self._config.grace, is_preemption=True), ticks=False
             )
-        record = None
-        for number in plan.starts:
-            if record is None or record.job.id != str(number):  # The start of a task keeps its array up to date.
-                record = self._store.jobs.get(str(number))
-            assert record
-            job = self._jobs.next_task(record) if record.job.array else record
-            if job:
-                self.start(job, array=record if record.job.array else None, plan=plan)
-            if job is None or share.is_over():
-                return
+        if plan.starts and not self._start_all(plan):
+            return
         # The starts have rung the alarm, but they make room for nobody.
         if len(plan.starts) < _BATCH and not (misfits or plan.victims or is_catching_up):
             self.alarm.clear()
             if len(plan.blocked) > 1 and self.queue.config.order == "fair":
                 self.alarm.set(clock.now().mono + _FAIR_SECONDS)
+
+    def _start_all(self, plan: Plan) -> bool:
+        """Returns whether the slice was enough."""
+        share, records = Slice(), dict[int, Record | None]()
+        with self._jobs.saving_arrays_once():
+            for number in plan.starts:
+                record = records[number] = records.get(number) or self._store.jobs.get(str(number))
+                assert record
+                job = self._jobs.next_task(record) if record.job.array else record
+                if job:
+                    self.start(job, array=record if record.job.array else None, plan=plan)
+                if job is None or share.is_over():
+                    return False
+        return True
 
     def _time_from_the_start(self) -> None:
         self._timed_up_to = 0

@@ -31,6 +31,21 @@ def uid_of(lane: str) -> int:
     return int(lane.partition(" ")[0])
 
 
+def total_of(config: model.Queue, node: Capacity, gpus: int, fd_slots: int = _NO_CAP) -> Amounts:
+    cpus, memory = config.cpus or node.cpus, config.memory or node.memory_bytes
+    return {"millicpus": round(cpus * 1000), "memory": memory, "gpus": gpus, "slots": min(config.max_running, fd_slots)}
+
+
+def why_too_big(total: Amounts, caps: Amounts, job: Job) -> str | None:
+    for resource, amount in needs(job).items():
+        if amount > total[resource]:
+            return f"needs {describe(resource, amount)}, and this node has {describe(resource, total[resource])}"
+        if amount > caps.get(resource, _NO_CAP):
+            key = f"queue.per_user.{CAP_KEYS[resource]}"
+            return f"needs {describe(resource, amount)}, and {key} allows {describe(resource, caps[resource])}"
+    return None
+
+
 class _Fitting:
     """The line without the jobs that the end of no other would make room for. Those are added to `misfits`."""
 
@@ -86,10 +101,7 @@ class Queue:
         self._store.queue.alarm.ring()
 
     def total(self) -> Amounts:
-        slots = min(self.config.max_running, self._fd_slots())
-        node = self._capacity()
-        cpus, memory = self.config.cpus or node.cpus, self.config.memory or node.memory_bytes
-        return {"millicpus": round(cpus * 1000), "memory": memory, "gpus": len(self._gpus), "slots": slots}
+        return total_of(self.config, self._capacity(), len(self._gpus), self._fd_slots())
 
     def what_limits_slots(self) -> str:
         if self._fd_slots() < self.config.max_running:
@@ -195,14 +207,7 @@ class Queue:
         return {resource: min(amount, caps.get(resource, _NO_CAP)) for resource, amount in total.items()}
 
     def why_never(self, job: Job) -> str | None:
-        total, caps = self.total(), self.caps(job.uid)
-        for resource, amount in needs(job).items():
-            if amount > total[resource]:
-                return f"needs {describe(resource, amount)}, and this node has {describe(resource, total[resource])}"
-            if amount > caps.get(resource, _NO_CAP):
-                key = f"queue.per_user.{CAP_KEYS[resource]}"
-                return f"needs {describe(resource, amount)}, and {key} allows {describe(resource, caps[resource])}"
-        return None
+        return why_too_big(self.total(), self.caps(job.uid), job)
 
     def require_room(self, uid: int, extra: Amounts) -> None:
         """For what does not queue: a step, or a running job that grows."""

@@ -47,6 +47,8 @@ class Cron:
             first = self.after(now)
         except (CronSimError, ValueError) as error:
             example = 'write minute, hour, day, month and weekday, as in "0 3 * * *"'
+            if len(fields) > 5:
+                example += ", with no user or command; a sixth field stands in front, for seconds"
             raise ValueError(f"{str(error).lower()}; {example}") from None
         if first is None:
             raise ValueError("that time never comes")

@@ -2,24 +2,23 @@
 
 import logging
 import math
-import os
 import time
 from collections.abc import Callable
 
 import trio
 
-from instar.errors import CallError
+from instar.messages import Finding
 from instard.backend import Support
 from instard.config import model
 from instard.jobs import retention
 from instard.jobs.changes import Jobs
 from instard.model import timetable
-from instard.model.events import Refuse
+from instard.model.events import AskStop, Refuse
 from instard.model.job import Record
 from instard.model.timetable import Timetable
-from instard.runner import clock, limits
-from instard.runner.rlimits import require_settable
+from instard.runner import clock
 from instard.scheduler.queue import Queue
+from instard.schedules import checks
 from instard.schedules.plan import Planned
 from instard.store import Store, topics
 from instard.worker import Alarm, Slice, Worker
@@ -32,7 +31,8 @@ _JOBS_KEPT = 100  # Of each schedule, so that a frequent one pushes out nobody's
 
 
 class Schedules(Worker):
-    def __init__(self, planned: dict[str, Planned], store: Store, jobs: Jobs, config: model.Jobs) -> None:
+    def __init__(self, planned: dict[str, Planned], store: Store, jobs: Jobs, queue: Queue, config: model.Jobs) -> None:
+        self._queue = queue
         self.planned = planned
         self._store = store
         self._jobs = jobs
@@ -42,22 +42,9 @@ class Schedules(Worker):
         self.alarm = Alarm()
         self.may_submit: Callable[[bool], bool] = lambda needs_this_release: True
 
-    def why_one_cannot_run(self, queue: Queue, support: Support) -> str | None:
-        for name, planned in self.planned.items():
-            job, _, problem = planned.job(self._config)
-            try:
-                limits.require_enforceable(job.limits, support)
-                queue.reservations.pool.require_enforceable(job.gpus, support)
-                require_settable(job.rlimits)
-            except CallError as error:
-                problem = str(error)
-            if why := queue.why_never(job):
-                problem = f"it {why}"
-            if job.cwd and not os.path.isdir(job.cwd):
-                problem = f"its cwd, {job.cwd}, is not a directory"
-            if problem:
-                return f"schedule {name}: {problem}"
-        return None
+    def findings(self, support: Support) -> list[Finding]:
+        pool = self._queue.reservations.pool
+        return list(checks.findings(self.planned.values(), self._config, support, pool, self._queue.why_never))
 
     def apply(self, *, was_down: bool) -> None:
         """In the transaction of this generation's verdict."""
@@ -68,8 +55,8 @@ class Schedules(Worker):
             table = self._table(planned)
             if table.rhythm != planned.rhythm:  # The new expression owes nothing for the past.
                 table.through = planned.loaded_at
-            if was_down and not planned.settings.catch_up:
-                table.through = max(table.through, now - timetable.LATE_SECONDS)
+            if was_down:
+                timetable.skip_downtime(table, planned.slots, now, catch_up=planned.settings.catch_up)
             table.rhythm, table.digest = planned.rhythm, planned.digest
             tables.save(table)
         self._store.after_commit(self._begin)
@@ -124,7 +111,7 @@ class Schedules(Worker):
         if not self.may_start(planned):
             self.alarm.set(now.mono + _RETRY_SECONDS)
             return False
-        in_the_way = self.in_the_way(planned)
+        in_the_way = self.make_way(planned)
         if in_the_way and in_the_way.job.submitted_at > slot:  # That one was late, which is not this slot's fault.
             self._store.notifier.subscribe(topics.state_of(in_the_way.job.id), self.alarm.ring)
             return False
@@ -149,9 +136,12 @@ class Schedules(Worker):
         jobs = self._table(planned).jobs
         return self._store.jobs.get(jobs[-1]) if jobs else None
 
-    def in_the_way(self, planned: Planned) -> Record | None:
-        last = None if planned.settings.overlap else self.last_job(planned)
-        return last if last and not last.is_finished else None
+    def make_way(self, planned: Planned) -> Record | None:
+        """Returns the job that keeps the next from being submitted. One that can never start is cancelled."""
+        last = self.last_job(planned)
+        if last and last.job.state == "queued" and (why := self._queue.why_never(last.job)):
+            self._jobs.apply(last, AskStop("cancelled", f"cancelled for its schedule's next job, as it {why}", 0))
+        return last if last and not last.is_finished and not planned.settings.overlap else None
 
     def next_at(self, planned: Planned) -> float | None:
         return timetable.next_slot(self._table(planned), planned.slots, time.time())

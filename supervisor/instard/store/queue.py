@@ -76,10 +76,11 @@ class QueueTable:
         return next(iter(self._select("number = ? AND lane > ?", number, _LAST_PARKED)), None)
 
     def lanes(self) -> list[str]:
-        lanes, name = [], _LAST_PARKED
-        while name := self._db.value("SELECT min(lane) FROM line WHERE lane > ?", name):
-            lanes.append(name)
-        return lanes
+        sql = """WITH RECURSIVE lanes (name) AS (
+                     SELECT min(lane) FROM line WHERE lane > ?
+                     UNION ALL SELECT (SELECT min(lane) FROM line WHERE lane > name) FROM lanes WHERE name IS NOT NULL
+                 ) SELECT name FROM lanes WHERE name IS NOT NULL"""
+        return [name for (name,) in self._db.rows(sql, _LAST_PARKED)]
 
     def in_order(self, lane: str) -> Iterator[Entry]:
         return self._pages("lane = ? ORDER BY priority DESC, turn", [lane])
