@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 from instar.client import Client
@@ -39,7 +40,9 @@ def keep_calling(path, done):
 def tour(folder, client):
     show("instar", "submit", "--name", "long-job", "sleep", "600")
     show("instar", "run", "echo", "hello from a job")
-    pid, done = client.get_job("1").pid, threading.Event()
+    while (pid := client.get_job("1").pid) is None:  # Its start may be reported after the end of the short job.
+        time.sleep(0.01)
+    done = threading.Event()
     with concurrent.futures.ThreadPoolExecutor() as pool:
         clients = [pool.submit(keep_calling, folder / "instar.sock", done) for _ in range(3)]
         try:

@@ -84,6 +84,23 @@ def test_a_users_logs_stay_within_their_cap_and_each_loss_is_told(idle):
     assert len(node.output(node.finished("head -c 9000000 /dev/zero").id)) == 9_000_000
 
 
+def test_the_logs_of_jobs_between_runs_count_too(idle):
+    idle.configure(f'{ACCESS}[store]\nmax_logs_per_user = "4M"\n' + idle.plugin("hasty", HASTY))
+    node = idle.start()
+    script = "test $INSTAR_RUN = 2 || { head -c 900000 /dev/zero; echo; exec sleep 600; }; echo second"
+    with node.raw(USER) as user:
+        ids = []
+        for _ in range(4):
+            ids.append(user.call("Submit", command=["sh", "-c", script])["id"])
+            until(lambda: node.output(ids[-1]).endswith(b"\n"))
+            user.call("Requeue", id=ids[-1], hold=True)
+            until(lambda: node.client.get_job(ids[-1]).state == "queued")
+    until(lambda: log_bytes(node) < 2 * 2**20)
+    node.client.unhold(ids[0])
+    assert node.output(ids[0], follow=True) == node.output(ids[0], run=2) == b"second\n"
+    assert next(node.client.logs(ids[0])).reason == "its log is capped"
+
+
 def test_prune_takes_what_is_finished_and_the_callers_to_take(idle):
     idle.configure(ACCESS)
     node = idle.start()

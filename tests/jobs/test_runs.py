@@ -9,7 +9,7 @@ import sqlite3
 import pytest
 
 from instar.errors import CallError, InvalidRequest, WrongState
-from tests.support.harness import alive, hook, until
+from tests.support.harness import PATIENCE, alive, hook, until
 
 
 def rows(node, sql):
@@ -100,6 +100,14 @@ def test_a_retry_delay_outlives_the_daemon_and_a_cancel_ends_it(node):
     node.client.cancel(id)
     assert (node.client.wait(id).state, node.client.wait(mourner).state) == ("cancelled", "succeeded")
     assert node.output(id) == b"x\n" and node.metric("instar_jobs_requeued_total", cause="retry") == 1
+
+
+def test_a_drain_is_over_when_the_last_job_goes_back_to_the_queue(node):
+    job, release = node.gated(retries=1)
+    drain = node.popen("drain", "--wait")
+    until(lambda: node.status().drained)
+    release()
+    assert drain.wait(PATIENCE) == 0 and "drained" in node.client.get_job(job.id).reason
 
 
 @pytest.mark.long

@@ -75,8 +75,14 @@ class Submission:
             self._store.waits.add(job.id, dependencies, wants_failure=bool(job.after_fail))
         if request.part:
             parts.hold(self._store, record, request.part)
-        self._add(record, spec, request, call.caller, axes)
-        if request.now or request.part:
+        skips_the_line = self._scheduler.can_skip_the_line(record)
+        self._add(record, spec, request, call.caller, starts_at_once=skips_the_line)
+        if axes:
+            self._store.sweeps.put(job, axes)
+        self._room.require(job.uid, by_admin=call.caller.is_admin)
+        if skips_the_line:
+            self._scheduler.start(record)
+        elif request.now or request.part:
             outlook = Outlook(self._store, self._queue)
             if int(job.id) not in outlook.plan.starts:
                 why = outlook.reason(record) or "the queue is being sorted; try again"
@@ -111,21 +117,21 @@ class Submission:
         self._queue.require_room(job.uid, {"slots": 1})
         job.id = self._jobs.next_step_id(parent)
         record = Record(job, Run(parent.run.number))
-        self._add(record, spec, request, call.caller, [])
+        self._add(record, spec, request, call.caller, starts_at_once=True)
+        self._room.require(job.uid, by_admin=call.caller.is_admin)
         self._scheduler.start(record)
         return record
 
-    def _add(self, record: Record, spec: Spec, request: m.SubmitRequest, caller: Caller, axes: sweeps.Axes) -> None:
+    def _add(
+        self, record: Record, spec: Spec, request: m.SubmitRequest, caller: Caller, *, starts_at_once: bool
+    ) -> None:
         if not caller.is_admin:
             self._require_within_caps(record)
         # While a handoff could give the job to the first release, a large environment is stored as that expects it.
         shares_env = specs.is_large(spec) and not self._intake.defers_new_features
         record.bars_downgrade = _bars_downgrade(request) or shares_env
         spec.by_user = not caller.is_admin
-        self._jobs.add(record, spec)
-        if axes:
-            self._store.sweeps.put(record.job, axes)
-        self._room.require(record.job.uid, by_admin=caller.is_admin)
+        self._jobs.add(record, spec, starts_at_once=starts_at_once)
 
     def _require_within_caps(self, record: Record) -> None:
         job, caps, bookings = record.job, self._config.queue, self._store.bookings

@@ -66,7 +66,8 @@ class Jobs:
         except Exception as error:
             raise self._store.suspect(record.job.id, error) from None
 
-    def add(self, record: Record, spec: Spec) -> None:
+    def add(self, record: Record, spec: Spec, *, starts_at_once: bool = False) -> None:
+        """With `starts_at_once`, it is the caller's `Start` that saves the record."""
         job = record.job
         record.has_recipe = not job.service and Recipe.of(spec) != Recipe()
         spec_bytes = self._store.specs.put(record, spec)
@@ -75,7 +76,10 @@ class Jobs:
         self._store.bookings.enter(record)
         if job.state == "queued":
             self._store.events.append(job)
-        self._save(Record(msgspec.structs.replace(job, state="queued"), bars_downgrade=record.bars_downgrade), record)
+        if not starts_at_once:
+            self._save(
+                Record(msgspec.structs.replace(job, state="queued"), bars_downgrade=record.bars_downgrade), record
+            )
 
     def next_task(self, array: Record) -> Record | None:
         """Moves the array's position on. That is saved when the task is started, with this `array`.
@@ -202,6 +206,14 @@ class Jobs:
                 store.charges.grow(record.job.parent or record.job.id, store.jobs.keep_run(ended))
                 store.tallies.add("later runs", cause)
                 self._account_for(ended)
+                self._charge_log(ended)
+                store.announce(topics.ANY_FINISHED)
+
+    def _charge_log(self, record: Record) -> None:
+        """While nothing writes to it. The keeper counts it otherwise."""
+        if record.log_end:
+            size = record.log_size or min(record.log_end, self._settings.log_size)
+            self._store.charges.add_log(record, size, clock.now().wall)
 
     def _account_for(self, ended: Record) -> None:
         self._store.ledger.add(ended)
@@ -217,6 +229,8 @@ class Jobs:
         is_plain = record.kind == "job" and job.id.isdecimal()  # A salvaged task has lost its array.
         if record.kind == "array" or (is_plain and "queued" in (before.job.state, job.state)):
             store.queue.follow(record, before)
+        if record.log_end and (before.job.state, job.state) == ("queued", "starting"):
+            store.charges.drop_log(job.id)
         if before.is_set_back or record.is_set_back:
             store.queue.follow_task(record)
         if has_moved:
@@ -257,10 +271,7 @@ class Jobs:
             store.after_commit(functools.partial(self._runner.launches.scripts.remove, record.job))
         if record.kind == "array":
             store.charges.settle(record)
-        if record.log_end:
-            store.charges.add_log(
-                record, record.log_size or min(record.log_end, self._settings.log_size), clock.now().wall
-            )
+        self._charge_log(record)
         if record.kind in ("job", "task", "instance"):  # An array's usage is its tasks', and a step's is its job's.
             self._account_for(record)
         if record.job.service and not record.is_proxy:

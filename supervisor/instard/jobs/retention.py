@@ -3,6 +3,7 @@
 A log is deleted before the commit. On a full disk that makes the room for it, and a crash in between leaks nothing.
 """
 
+import contextlib
 import functools
 import logging
 import os
@@ -79,7 +80,9 @@ class Retention(Worker):
             if rest > 0:
                 continue
             if what == charges.LOGS:
-                _delete_log(folder_of(store.state_dir, id))
+                record = store.jobs.get(id)
+                goes_on_at = record.log_end if record and not record.is_finished else None
+                _delete_log(folder_of(store.state_dir, id), goes_on_at)
                 store.charges.drop_log(id)
             else:
                 prune(store, id, share)
@@ -142,12 +145,21 @@ def _delete_log_of_service(store: Store, service: str, instance: Job) -> None:
         _delete_log(output.folder)
 
 
-def _delete_log(folder: str) -> None:
-    """Raises StoreError rather than block the loop on a disk that is frozen."""
+def _delete_log(folder: str, goes_on_at: int | None = None) -> None:
+    """Raises StoreError rather than block the loop on a disk that is frozen.
+
+    A job that will run again keeps an empty segment, so that the offsets of its readers stay true.
+    """
     if os.path.isdir(folder):
         if stuck := _probe_of(os.path.dirname(folder)).ask():
             raise StoreError(f"{stuck} is frozen or does not answer")
-        logs.delete(folder)
+        if goes_on_at is None:
+            logs.delete(folder)
+            return
+        with contextlib.suppress(OSError):
+            os.close(os.open(f"{folder}/{goes_on_at}", os.O_WRONLY | os.O_CREAT, 0o600))
+            for start in set(logs.segments(folder)) - {goes_on_at}:
+                os.unlink(f"{folder}/{start}")
 
 
 @functools.cache

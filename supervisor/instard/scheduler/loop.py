@@ -72,6 +72,12 @@ class Scheduler(Worker):
             if len(plan.blocked) > 1 and self.queue.config.order == "fair":
                 self.alarm.set(clock.now().mono + _FAIR_SECONDS)
 
+    def can_skip_the_line(self, record: Record) -> bool:
+        """For a new job. If nobody waits and it fits, any plan would start it, and the queue's tables are spared."""
+        if record.job.array or record.is_deferred or not self._keeper.is_attached or self._keeper.is_congested:
+            return False
+        return self._store.queue.is_empty() and not self.queue.why_closed() and self.queue.has_room_for(record.job)
+
     def _start_all(self, plan: Plan) -> bool:
         """Returns whether the slice was enough."""
         share, records = Slice(), dict[int, Record | None]()

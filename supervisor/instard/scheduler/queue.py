@@ -19,7 +19,7 @@ from instard.scheduler.occupants import Occupants
 from instard.scheduler.order import HEAD_START_SECONDS, FairRanks, Ranks
 from instard.scheduler.planner import Plan, Rules
 from instard.scheduler.reservations import Reservations
-from instard.scheduler.supply import Node
+from instard.scheduler.supply import Node, lacking
 from instard.store import Store
 
 CAP_KEYS = {"slots": "running", "millicpus": "cpus", "memory": "memory", "gpus": "gpus"}
@@ -208,6 +208,9 @@ class Queue:
 
     def why_never(self, job: Job) -> str | None:
         return why_too_big(self.total(), self.caps(job.uid), job)
+
+    def has_room_for(self, job: Job) -> bool:
+        return not any(lacking(needs(job), free) for free in (self.free(), self._caps_and_rest(job.uid)[1]))
 
     def require_room(self, uid: int, extra: Amounts) -> None:
         """For what does not queue: a step, or a running job that grows."""

@@ -1,6 +1,6 @@
 """What the store announces after a commit."""
 
-ANY_FINISHED = "a job finished"
+ANY_FINISHED = "a run finished"
 EVENTS = "events"
 SERVICES = "services changed"
 
