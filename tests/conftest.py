@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import users  # noqa: E402
 from tests.support.disks import cramped  # noqa: E402, F401 (a fixture)
 from tests.support.harness import IN_GUEST, USABLE, Node  # noqa: E402
+from tests.support.upgrades import new, old  # noqa: E402, F401 (fixtures)
 
 if not IN_GUEST:  # It runs no property test, and compiling hypothesis is slow under emulation.
     from hypothesis import settings

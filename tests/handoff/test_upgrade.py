@@ -11,15 +11,14 @@ import sys
 import pytest
 
 from tests.support.harness import PATIENCE, alive, free_port, hook, until
-from tests.support.installs import RELEASES, Environment, build_wheel, check_out, copy_source
+from tests.support.installs import check_out, copy_source
 from tests.support.load import Load
 from tests.support.services import deploy, look, service
 from tests.support.site import Site
+from tests.support.upgrades import FAILS_WHEN_TOLD, GPU, NEW, installed, once, point
 
 pytestmark = pytest.mark.long
 
-NEW = "99.0"
-GPU = '[gpus]\ndevices = ["/dev/full"]\nenforce = false\n'
 ANSWER = """
 import socket
 listener = socket.socket(fileno=3)
@@ -38,29 +37,6 @@ def test_without_history_it_is_skipped_but_never_in_ci(tmp_path, monkeypatch, ci
     with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="needs commit 0000000") as raised:
         check_out("0" * 40, tmp_path, repository=tmp_path)
     assert raised.type is outcome.Exception
-
-
-def installed(source, folder):
-    Environment(folder).install(build_wheel(source))
-    return folder
-
-
-@pytest.fixture(scope="module", params=RELEASES.values(), ids=lambda commit: commit[:7])
-def old(request, tmp_path_factory):
-    return installed(check_out(request.param, tmp_path_factory.mktemp("source")), tmp_path_factory.mktemp("old"))
-
-
-@pytest.fixture(scope="module")
-def new(tmp_path_factory):
-    return installed(copy_source(tmp_path_factory.mktemp("source"), NEW), tmp_path_factory.mktemp("new"))
-
-
-once = pytest.mark.xdist_group("upgrade")  # So that one worker builds the environments.
-
-
-def point(link, target):
-    link.unlink(missing_ok=True)
-    link.symlink_to(target)
 
 
 def with_library_of(environment, node, program):
@@ -142,17 +118,6 @@ def test_an_earlier_commit_hands_over_to_this_tree_and_back(make_node, tmp_path,
         assert [events.receive()["parameters"]["cursor"] for _ in range(last)] == list(range(1, last + 1))
     node.kill_daemon()  # The earlier front starts this tree's daemon.
     node.assert_healthy()
-
-
-FAILS_WHEN_TOLD = """
-import trio
-def setup(context):
-    async def task():
-        while not (context.config_dir / "fail").exists():
-            await trio.sleep(0.01)
-        1 / 0
-    context.add_task(task)
-"""
 
 
 @once
@@ -286,100 +251,6 @@ def test_a_release_that_lacks_rlimits_never_gets_a_job_that_chose_some(make_node
         node.write("go", "")
         assert raw.receive()["parameters"]["parameter"] == "rlimits"
     assert reconfigure.wait(PATIENCE) == 0 and node.status().version != NEW
-
-
-TICK = '[schedules.tick]\ncron = "* * * * * *"\ncommand = ["true"]\n'
-
-
-@once
-def test_a_rollback_from_probation_gets_no_work_that_the_earlier_release_would_run_wrongly(
-    make_node, tmp_path, old, new
-):
-    point(current := tmp_path / "current", old)
-    node = make_node(bin=current / "bin")
-    node.configure(GPU.replace('"/dev/full"', '"/dev/full", "/dev/zero"'))
-    client, config = node.start().client, (node.dir / "instar.toml").read_text()
-    holder, release = node.gated("true", gpus=1, time_seconds=3600)
-    big = node.sh("echo big", gpus=2)
-    short = node.sh("echo short; until test -e go; do sleep 0.02; done", gpus=1, time_seconds=600)
-    point(current, new)
-    node.write("instar.toml", config + TICK + node.plugin("doomed", FAILS_WHEN_TOLD))
-    reconfigure = node.popen("reconfigure", "--probation", "10m")
-    until(lambda: node.status().version == NEW)
-    node.in_run(short, 1)
-    options = ({"retries": 1}, {"preemptible": True}, {"hold": True}, {"beginSeconds": 60}, {"sweep": {"a": ["1"]}})
-    calls = [("Submit", {"command": ["true"], **each}) for each in options]
-    calls += [("Hold", {"id": big}), ("Requeue", {"id": holder.id}), ("StartSchedule", {"name": "tick"})]
-    with contextlib.ExitStack() as stack:
-        connections = [stack.enter_context(node.raw()) for _ in calls]
-        for connection, call in zip(connections, calls, strict=True):
-            connection.send(*call)
-        assert node.finished("sleep 1.5").state == "succeeded"  # A slot passes.
-        node.write("fail", "")
-        assert reconfigure.wait(PATIENCE) == 1
-        refusals = [each.receive()["error"].rpartition(".")[2] for each in connections]
-    assert refusals == ["InvalidParameter"] * len(options) + ["MethodNotFound"] * 3
-    assert [job.id for job in client.list_jobs().jobs] == [holder.id, big, short] and node.status().version != NEW
-    node.write("go", "")
-    release()
-    assert [node.output(id, follow=True) for id in (short, big)] == [b"short\n", b"big\n"]
-    assert "tick" not in [job.name for job in client.list_jobs(all=True).jobs]
-
-
-@once
-def test_jobs_that_run_again_or_wait_bar_going_back_until_they_are_done(make_node, tmp_path, old, new):
-    point(current := tmp_path / "current", new)
-    node = make_node(bin=current / "bin")
-    node.configure(GPU + TICK)
-    client = node.start().client
-    until(lambda: client.list_schedules()[0].last_state == "succeeded")
-    node.configure(GPU)
-    client.reconfigure()
-
-    def assert_barred():
-        point(current, old)
-        assert "much newer instar" in node.cli("reconfigure", status=1).stderr and node.status().version == NEW
-
-    retried, release = node.gated("test $INSTAR_RUN = 2", before="echo $INSTAR_RUN;", retries=1)
-    assert_barred()
-    release()
-    node.in_run(retried.id, 2)
-    assert_barred()
-    release()
-    assert client.wait(retried.id).state == "succeeded"
-    victim, release = node.gated("true", gpus=1, preemptible=True)
-    urgent, finish = node.gated("true", gpus=1, priority=1)
-    assert_barred()
-    finish()
-    node.in_run(victim.id, 2)
-    release()
-    assert (client.wait(urgent.id).state, client.wait(victim.id).state) == ("succeeded", "succeeded")
-    for options in ({"begin_seconds": 600}, {"sweep": {"a": [1]}, "hold": True}, {"script": b"sleep 600"}):
-        waiting = client.submit(["x"], **options)
-        assert_barred()
-        client.cancel(waiting)
-        client.wait(waiting)
-    failed = node.finished("echo $KEPT; false", env={"KEPT": "yes"})
-    held = node.sh("until test -e go; do sleep 0.02; done; echo once", hold=True, gpus=1)
-    assert_barred()
-    client.unhold(held)
-    node.in_run(held, 1)
-    queued = [node.sh("echo queued", gpus=1, time_seconds=60) for _ in range(2)]
-
-    client.reconfigure()
-    assert node.status().version != NEW and node.output(retried.id) == b"1\n2\n"
-    assert all(client.get_job(id).state == "succeeded" for id in (retried.id, victim.id))
-    client.cancel(queued[0])
-    queued.append(node.sh("echo queued", gpus=1, time_seconds=60))
-    assert "sleep" in node.cli("ps", "--all").stdout
-    point(current, new)
-    client.reconfigure()
-    assert [client.get_job(id).position for id in queued] == [None, 1, 2]
-    node.write("go", "")
-    assert [node.output(id, follow=True) for id in (held, *queued)] == [b"once\n", b"", b"queued\n", b"queued\n"]
-    assert [run.state for run in client.list_runs(retried.id)] == ["failed", "succeeded"]
-    assert node.output(client.rerun(failed.id), follow=True) == b"yes\n"
-    node.assert_healthy()
 
 
 @once

@@ -19,6 +19,7 @@ GREETING = '#!/bin/sh -e\necho "hi $1"\nfalse\necho unreached\n'
         GREETING.encode(),
         GREETING.replace("\n", "\r\n").encode(),
         GREETING.replace("\n", "\r\n").encode("utf-8-sig"),
+        GREETING.replace("\n", "\r").encode(),
         GREETING.encode("utf-16"),
         b'echo "hi $1" # caf\xe9\nexit 1\n\0\xff',
     ],

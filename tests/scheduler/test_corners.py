@@ -65,6 +65,43 @@ def test_a_preempted_job_does_not_slip_back_while_the_others_leave(node):
     assert [node.record(id).run.number for id in victims] == [2] * 4
 
 
+def test_nothing_is_preempted_for_a_job_that_the_victims_end_would_put_behind_another(node):
+    submit(node, uid=4, gpus=2, time_seconds=HOUR)
+    victim = submit(node, gpus=2, preemptible=True, priority=-1, time_seconds=600)
+    submit(node, gpus=3)
+    submit(node, uid=2, gpus=2)
+    assert states(node, victim) == ["running"]
+
+
+def test_a_preempted_job_does_not_slip_back_while_a_cancelled_one_leaves(node):
+    cancelled, victim = submit(node, cpus=6), submit(node, cpus=2, preemptible=True, priority=-1)
+    node.tell(cancelled, events.AskStop("cancelled", "cancelled by ann", 60))
+    submit(node, uid=2, cpus=4, array="0-1")
+    node.machine.end(victim, 15)
+    node.settle()
+    assert states(node, victim) == ["queued"]
+
+
+def test_a_job_that_is_stuck_does_not_count_as_room(node):
+    stuck, victim = submit(node, cpus=4), submit(node, cpus=4, preemptible=True)
+    node.machine.cgroups_fail = True
+    node.tell(stuck, events.AskStop("cancelled", "cancelled by ann", 0))
+    submit(node, uid=2, cpus=4, priority=1)
+    assert states(node, victim) == ["running"]
+    node.machine.mono += 11
+    node.settle()
+    assert states(node, victim) == ["stopping"]
+
+
+def test_a_retry_does_not_undo_an_admins_suspension(node):
+    id = submit(node, retries=1)
+    node.tell(id, events.Suspend("root", True))
+    node.settle()
+    node.machine.end(id, 9)
+    node.settle()
+    assert (node.record(id).job.state, node.record(id).held_by_admin) == ("queued", True)
+
+
 @pytest.mark.parametrize("since", ["nothing", "a drain", "a job of higher priority", "a first for another resource"])
 def test_a_backfilled_job_cannot_outlive_its_limit_past_the_job_that_it_passed(node, since):
     if since == "a first for another resource":

@@ -103,6 +103,15 @@ def test_the_fewest_jobs_are_preempted_and_none_in_vain(idle):
     assert node.metric("instar_jobs_requeued_total", cause="preemption") == 1 and client.wait(fixed.id).run == 1
 
 
+def test_the_tasks_of_an_array_that_is_raised_are_not_preempted(idle):
+    node, client = idle, start(idle)
+    array = node.sh("exec sleep 600", gpus=4, array="0", preemptible=True, priority=-1)
+    node.in_run(f"{array}_0", 1)
+    client.update(array, priority=5)
+    assert client.get_job(node.sh("true", gpus=1)).reason == "waits for 1 GPU"
+    assert client.get_job(f"{array}_0").state == "running"
+
+
 def test_a_training_script_saves_is_preempted_and_finishes_from_its_checkpoint(idle):
     node, client = idle, start(idle)
     command = [sys.executable, ROOT / "examples/train.py", "1500"]

@@ -84,7 +84,7 @@ class World:
             self.started[number] = self.now
         for number in map(int, plan.victims):
             occupant, self.ends[number] = self.running[number], self.now + self.chance.uniform(0.1, 2)
-            occupant.deadline, occupant.is_preemptible, occupant.is_leaving, occupant.is_preempted = (
+            occupant.deadline, occupant.is_preemptible, occupant.is_leaving, occupant.is_leaving = (
                 0,
                 False,
                 True,
@@ -104,7 +104,7 @@ class World:
             use[name] *= 0.5 ** (seconds / 200)
         for number in [number for number, end in self.ends.items() if end <= self.now + 1e-9]:
             del self.ends[number]
-            if self.running.pop(number).is_preempted:
+            if self.running.pop(number).is_leaving and number in self.preemptible:
                 self.waiting[number] = self.entries[number]
 
     def drain(self):
@@ -242,7 +242,7 @@ def test_very_many_victims_are_chosen_without_a_search():
     assert len(preemption.fewest({"millicpus": 1500}, occupants)) == 500
 
 
-def test_a_job_is_preempted_only_for_one_of_higher_priority_that_then_starts():
+def test_a_job_is_leaving_only_for_one_of_higher_priority_that_then_starts():
     preempted = 0
     for seed in SEEDS:
         world = World(seed, caps={})
@@ -257,7 +257,7 @@ def test_a_job_is_preempted_only_for_one_of_higher_priority_that_then_starts():
             assert all(
                 int(id) in world.preemptible and world.entries[whom].priority == 0 for id, whom in victims.items()
             )
-            while any(each.is_preempted for each in world.running.values()):
+            while any(each.is_leaving for each in world.running.values()):
                 world.advance()
                 world.plan()
             assert not set(victims.values()) & world.waiting.keys(), seed
@@ -266,6 +266,25 @@ def test_a_job_is_preempted_only_for_one_of_higher_priority_that_then_starts():
                 world.plan()
         world.drain()
     assert preempted > 50
+
+
+def test_preemption_never_goes_round_in_circles():
+    """With caps, cancels and several priorities. Once nothing new comes, no job is stopped again and again."""
+    for seed in range(150):
+        world, stops = World(seed), defaultdict(int)
+        for _ in range(4):
+            for _ in range(5):
+                priority = world.chance.choice([-1, -1, 0, 0, 1])
+                world.add_random(preemptible=priority < 0, priority=priority)
+            world.plan()
+            world.advance(1)
+        for cancelled in list(world.running.values())[:1]:
+            cancelled.deadline, cancelled.is_preemptible, cancelled.is_leaving = 0, False, True
+        while world.running or world.waiting:
+            for id, whom in world.plan().victims.items():
+                stops[id, whom] += 1
+            world.advance()
+        assert max(stops.values(), default=0) <= 1, seed
 
 
 def test_the_forecast_follows_an_array_wave_by_wave():

@@ -24,7 +24,7 @@ class Clockwork:
         self.timezone, self.settings = timezone, settings
         self.load(cron)
 
-    def load(self, cron=None, *, applied=True, was_down=False):
+    def load(self, cron=None, *, applied=True, was_down=False, were_configured=("s",)):
         self.cron, now = cron or self.cron, self.machine.now().wall
         self.node.restart()
         settings = Schedule(self.cron, ["true"], **self.settings)
@@ -33,7 +33,7 @@ class Clockwork:
         self.worker.resume(None)
         with self.node.store.transaction():
             if applied:
-                self.worker.apply(was_down=was_down)
+                self.worker.apply(was_down=was_down, were_configured=were_configured)
 
     def work(self):
         while self.worker.alarm.at <= self.machine.mono:
@@ -123,6 +123,13 @@ def test_a_job_that_can_never_start_does_not_block_its_schedule(clockwork):
     clock.settings = {"cpus": 1}
     clock.load()
     assert clock.live(HOUR) == ["01 02:00"] and "needs 999 CPUs" in clock.node.record("1").job.reason
+
+
+def test_a_schedule_that_comes_back_after_a_downgrade_owes_nothing(clockwork):
+    clock = clockwork("2027-01-01T00:30", "0 * * * *")
+    clock.machine.mono += 5 * HOUR
+    clock.load(were_configured=())
+    assert clock.live(HOUR) == ["01 06:00"]
 
 
 def test_a_changed_schedule_waits_for_its_verdict_and_owes_nothing_for_the_past(clockwork):

@@ -272,6 +272,7 @@ def destroyed_table(node, size, watch):
 
 
 def outside_reader(node, size, watch):
+    node.configure('[retention]\nrerun = "0"')
     node.start().client.drain()
     log = node.dir / "state/instar.db-wal"
     with watch():

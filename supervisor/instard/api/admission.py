@@ -184,7 +184,7 @@ def _admit(request: SubmitRequest, caller: Caller, uid: int) -> tuple[Job, Spec]
     spec = Spec(inherited | request.env, request.umask, request.nice, request.stdin, terminal, request.attached)
     spec.shell_managed = [name for name in _SHELL_MANAGED if name in inherited and name not in request.env]
     spec.chosen_env, spec.chosen_rlimits = list(request.env), request.rlimits
-    if "%" in f"{job.output}{job.error}":
+    if job.output or job.error:
         spec.patterns = job.output, job.error
     if request.script is not None:
         spec.script = scripts.cleaned(request.command[0], request.script)

@@ -84,9 +84,22 @@ class Control:
                 store.keys.record(call.caller.uid, "Signal", request.key, request, id)
         tasks.begin(call, [each.job.id for each in targets])
 
-    def update(self, call: Call, request: m.UpdateRequest) -> m.JobReply | Wait:
+    def update(self, call: Call, request: m.UpdateRequest) -> m.JobReply | More | Wait:
         """Of an array, it changes the tasks that have yet to start."""
         record = find_own(self._store, call.caller, request.id, "update")
+        if not tasks.has_begun(call):
+            if wait := self._amend(call, request, record):
+                return wait
+            # A task with a lower priority than its array's could be preempted, only to take the room straight back.
+            follow = record.job.array and record.job.preemptible and request.priority is not None
+            tasks.begin(call, self._store.jobs.started_member_ids(request.id) if follow else [])
+
+        def reprioritise(task: Record) -> None:
+            self._jobs.apply(task, Amend(task.job.limits, task.job.time_seconds, record.job.priority))
+
+        return tasks.go_on(self._store, call, reprioritise) or m.JobReply(record.job)
+
+    def _amend(self, call: Call, request: m.UpdateRequest, record: Record) -> Wait | None:
         job = record.job
         if job.service:
             raise refusal("InvalidRequest", f"job {request.id} is {job.name}; change its limits in the config")
@@ -113,7 +126,7 @@ class Control:
         if wanted != job.limits:
             self._resize(record, wanted)
         self._jobs.apply(record, Amend(wanted, seconds, priority, request.array_limit))
-        return m.JobReply(record.job)
+        return None
 
     def _resize(self, record: Record, wanted: m.Limits) -> None:
         job, trees = record.job, self._groups.trees

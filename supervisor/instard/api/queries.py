@@ -8,7 +8,7 @@ from instard import linux
 from instard.api import selection
 from instard.api.lookup import find, find_own
 from instard.errors import refusal
-from instard.jobs.changes import Jobs
+from instard.jobs.tasks import fill_in
 from instard.model import arrays
 from instard.model.job import Record
 from instard.model.states import STARTED_STATES
@@ -27,8 +27,7 @@ _PAGE_BYTES = 1 << 20
 
 
 class Queries:
-    def __init__(self, store: Store, jobs: Jobs, groups: Groups, queue: Queue) -> None:
-        self._jobs = jobs
+    def __init__(self, store: Store, groups: Groups, queue: Queue) -> None:
         self._store = store
         self._groups = groups
         self._queue = queue
@@ -56,7 +55,7 @@ class Queries:
         has_no_values = record.kind == "task" and job.pid is None and not job.variables
         array = self._store.jobs.get(job.parent) if job.parent and (has_no_values or job.state == "queued") else None
         if array and has_no_values:
-            self._jobs.fill_in(record, array)
+            fill_in(self._store, record, array)
         is_idle_array = job.array and job.state == "running" and ("running" not in job.array.counts or job.held_by)
         if job.state == "queued" or is_idle_array:
             job.reason = outlook.reason(record if record.is_deferred else array or record)

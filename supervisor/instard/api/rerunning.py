@@ -66,6 +66,11 @@ class Rerunning:
         recipe, env = self._store.recipes.get(job.id) or (Recipe(), None)
         if job.script and not recipe.script:
             raise refusal("WrongState", f"the script of job {job.id} was lost; submit it anew", id=job.id)
+        has_lost_patterns = (job.output or job.error) and not recipe.patterns and not job.array
+        has_new_files = request.output and (request.error or job.error == job.output)
+        if has_lost_patterns and not (has_new_files or request.append):
+            problem = f"an earlier release ran job {job.id}, so a %j in the name of its output is not known"
+            raise refusal("WrongState", f"{problem}; give --output and --error, or --append", id=job.id)
         output, error = recipe.patterns or (job.output, job.error)
         new = m.SubmitRequest(
             job.command,

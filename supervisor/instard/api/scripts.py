@@ -25,6 +25,8 @@ def cleaned(name: str, script: bytes) -> bytes:
             raise refusal(
                 "InvalidRequest", "the script is not in the encoding that it claims; save it as UTF-8"
             ) from None
+    if b"\n" not in script:
+        script = script.replace(b"\r", b"\n")
     line = script.partition(b"\n")[0]
     if not script.strip():
         raise refusal("InvalidRequest", "the script is empty")

@@ -41,7 +41,9 @@ class Generation:
         return [*compare(history.settings(), self._settings()), *self.plan.changes()]
 
     def _apply(self, attempt: Attempt) -> None:
-        self.schedules.apply(was_down=attempt.trigger == "start")
+        applied = self._store.history.settings() if self.schedules.planned else {}
+        were_configured = {name for name in self.schedules.planned if f"schedules.{name}.cron" in applied}
+        self.schedules.apply(was_down=attempt.trigger == "start", were_configured=were_configured)
         self._store.history.apply(attempt, self.changes(), self._settings(), self._loaded.sources)
         self._store.facts.put("device_paths", self._loaded.device_paths)
 

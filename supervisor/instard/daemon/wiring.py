@@ -178,7 +178,7 @@ class Daemon:
         )
         self._overview = overview = Overview(about, store, queue, self._trees, self._keeper, self._health)
         submission = Submission(config, store, jobs, self._scheduler, self._intake, self._room)
-        queries = Queries(store, jobs, self._runner.groups, queue)
+        queries = Queries(store, self._runner.groups, queue)
         control = Control(config.jobs, store, jobs, queue, self._runner.groups)
         suspending = Suspending(store, jobs, queue, config.jobs.vote_ttl)
         queueing = Queueing(config.jobs, store, jobs, queue, self._intake)

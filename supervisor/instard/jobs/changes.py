@@ -9,7 +9,7 @@ import msgspec
 
 from instar.errors import CallError
 from instard.config import model as config
-from instard.model import arrays, effects, lifecycle, sweeps
+from instard.model import effects, lifecycle
 from instard.model.events import Amend, AskStop, Event, FreezeTried, Resume, Suspend, Thawed, Tick
 from instard.model.job import Recipe, Record, Spec
 from instard.model.transition import Surroundings
@@ -69,7 +69,7 @@ class Jobs:
     def add(self, record: Record, spec: Spec, *, starts_at_once: bool = False) -> None:
         """With `starts_at_once`, it is the caller's `Start` that saves the record."""
         job = record.job
-        record.has_recipe = not job.service and Recipe.of(spec) != Recipe()
+        record.is_plain = Recipe.of(spec) == Recipe()
         spec_bytes = self._store.specs.put(record, spec)
         if not job.service:
             self._store.charges.add(record, spec_bytes)
@@ -80,38 +80,6 @@ class Jobs:
             self._save(
                 Record(msgspec.structs.replace(job, state="queued"), bars_downgrade=record.bars_downgrade), record
             )
-
-    def next_task(self, array: Record) -> Record | None:
-        """Moves the array's position on. That is saved when the task is started, with this `array`.
-
-        With None, a slice went by in skipping tasks that were cancelled or held before their turn.
-        """
-        task = self._next_untouched(array) if arrays.untouched(array) else self._next_ready(array)
-        if task:
-            self.fill_in(task, array)
-        return task
-
-    def _next_untouched(self, array: Record) -> Record | None:
-        share = Slice()
-        while self._store.jobs.has_row((task := arrays.take_next(array)).job.id):
-            if share.is_over():
-                self._store.jobs.put(array, clock.now().wall)
-                return None
-        return task
-
-    def _next_ready(self, array: Record) -> Record:
-        task = self._store.jobs.get(self._store.queue.first_ready_task(array.job.id) or "")
-        if task is None:
-            raise self._store.suspect(array.job.id, LookupError("it counts a task that is not there"))
-        task.job.limits = msgspec.structs.replace(array.job.limits)  # It was booked by those.
-        task.job.time_seconds, task.job.priority = array.job.time_seconds, array.job.priority
-        return task
-
-    def fill_in(self, task: Record, array: Record) -> None:
-        """Gives a task its values from the array's sweep."""
-        if array.has_sweep:
-            task.job.variables = sweeps.values_at(self._store.sweeps.get(array.job), task.job.array_index or 0)
-            task.job.command = sweeps.fill(array.job, task.job.variables)
 
     def catch_up(self, array: Record) -> None:
         """Stops the tasks that the array's stop has not reached."""
@@ -226,8 +194,8 @@ class Jobs:
         store.jobs.put(record, clock.now().wall)
         if store.bookings.follow(before, record) or _moves_its_end(before, record):
             store.queue.alarm.ring()
-        is_plain = record.kind == "job" and job.id.isdecimal()  # A salvaged task has lost its array.
-        if record.kind == "array" or (is_plain and "queued" in (before.job.state, job.state)):
+        is_own_entry = record.kind == "job" and job.id.isdecimal()  # A salvaged task has lost its array.
+        if record.kind == "array" or (is_own_entry and "queued" in (before.job.state, job.state)):
             store.queue.follow(record, before)
         if record.log_end and (before.job.state, job.state) == ("queued", "starting"):
             store.charges.drop_log(job.id)
@@ -263,7 +231,7 @@ class Jobs:
         store = self._store
         store.waits.end(record.job)  # They move in a later turn, so that a long chain of them holds up no call.
         with_env = self._keeps_environments and record.job.state != "succeeded"
-        if (with_env or record.has_recipe) and record.kind in ("job", "array") and not record.job.schedule:
+        if (with_env or not record.is_plain) and record.kind in ("job", "array") and not record.job.schedule:
             store.recipes.keep(record.job.id, record.job.uid, clock.now().wall, with_env=with_env)
         if record.kind != "task":
             store.specs.delete(record.job.id)  # Environments hold secrets.
@@ -284,6 +252,8 @@ def _moves_its_end(before: Record, after: Record) -> bool:
     if before.job.state == "queued" or after.job.state == "queued":
         return False
     if (before.job.time_seconds, before.job.priority) != (after.job.time_seconds, after.job.priority):
+        return True
+    if before.job.state == after.job.state == "stopping" and before.job.reason != after.job.reason:  # It may be stuck.
         return True
     is_timed_or_preemptible = after.job.time_seconds is not None or after.job.preemptible
     return is_timed_or_preemptible and (before.job.state, before.run.launched) != (after.job.state, after.run.launched)

@@ -84,6 +84,9 @@ class Retention(Worker):
                 goes_on_at = record.log_end if record and not record.is_finished else None
                 _delete_log(folder_of(store.state_dir, id), goes_on_at)
                 store.charges.drop_log(id)
+                if record and goes_on_at:
+                    record.log_size = 1  # As 0 stands for unknown.
+                    store.jobs.put(record, time.time())
             else:
                 prune(store, id, share)
             break

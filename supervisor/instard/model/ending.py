@@ -7,7 +7,7 @@ cgroup goes, and the epilog runs last.
 import copy
 
 from instar.messages import Usage
-from instard.model import events, hooks, outcome, stopping, suspension
+from instard.model import events, hooks, outcome, stopping, suspension, waiting
 from instard.model.clock import AT_ONCE
 from instard.model.effects import CloseOutput, Forget, KeepRun, Look, RemoveGroup, Say, Thaw
 from instard.model.ids import child_of
@@ -32,6 +32,8 @@ def sweep(transition: Transition, event: events.Tick) -> None:
     record = transition.record
     if record.suspension:
         record.run.lingers = False  # Its leftovers are frozen, and would not end by themselves.
+        if record.suspension.by_admin and record.job.retries:  # Or its user could kill it to get it going again.
+            waiting.hold(transition, events.Hold(record.suspension.user, True))
     suspension.end(transition, "it has ended")
     if transition.surroundings.steps:  # Each step wakes its job when it has finished.
         stopping.stop_steps(transition, record.stop.grace if record.stop else 0)

@@ -184,7 +184,7 @@ class Record(Struct, omit_defaults=True):
     ready_tasks: int = 0  # Of its tasks that are set back, those that wait only for room,
     deferred_tasks: int = 0  # and the others.
     has_sweep: bool = False
-    has_recipe: bool = False  # Its spec has something that a rerun needs, beside the environment.
+    is_plain: bool = False  # Its spec is known to have nothing that a rerun needs, beside the environment.
     worst: tuple[int, str, int | None, int | None] | None = None  # An array's first failure.
     began: tuple[str, float] | None = None  # The boot and the time in which an array's first task started.
 

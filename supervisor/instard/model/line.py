@@ -38,7 +38,6 @@ class Occupant(Struct):
     started: float = math.inf
     is_preemptible: bool = False
     is_leaving: bool = False
-    is_preempted: bool = False
 
     def soonest(self, now: float) -> float:
         return now + self.left if self.deadline == math.inf else self.deadline
@@ -48,8 +47,8 @@ def occupant_of(record: Record) -> Occupant:
     job, run, suspension = record.job, record.run, record.suspension
     occupant = Occupant(job.id, job.uid, needs(job), priority=job.priority, started=run.started or math.inf)
     if record.is_ending:
-        is_stuck = (job.reason or "").startswith("stuck")
-        occupant.deadline, occupant.is_leaving, occupant.is_preempted = 0.0, True, record.was_preempted and not is_stuck
+        if not (job.reason or "").startswith("stuck"):
+            occupant.deadline, occupant.is_leaving = 0.0, True
         return occupant
     # Preempting a job that an admin has suspended would let it run again.
     occupant.is_preemptible = job.preemptible and not (suspension and suspension.by_admin)

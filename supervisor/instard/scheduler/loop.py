@@ -9,6 +9,7 @@ import trio
 from instard.backend import Support
 from instard.config import model
 from instard.jobs.changes import Jobs
+from instard.jobs.tasks import next_task
 from instard.model import ids
 from instard.model.events import Requeue, Start
 from instard.model.job import Record
@@ -85,7 +86,7 @@ class Scheduler(Worker):
             for number in plan.starts:
                 record = records[number] = records.get(number) or self._store.jobs.get(str(number))
                 assert record
-                job = self._jobs.next_task(record) if record.job.array else record
+                job = next_task(self._store, record) if record.job.array else record
                 if job:
                     self.start(job, array=record if record.job.array else None, plan=plan)
                 if job is None or share.is_over():

@@ -8,6 +8,7 @@ A job that its user's cap holds back claims only that cap, so other users go on 
 
 import functools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
@@ -19,6 +20,7 @@ from instard.scheduler.order import Line, Ranks, Walk
 from instard.scheduler.supply import Node, Supply, lacking, less
 
 _CLAIMANTS_NAMED = 16
+_REHEARSALS = 3
 _SHAPES = 400  # The sizes of job that one plan tries to backfill, the smallest first.
 _SHAPES_PER_LANE = 8, 100  # At least, and at most.
 
@@ -46,16 +48,33 @@ class Plan(Struct):
 
 def plan(line: Line, node: Node, rules: Rules, limit: int) -> Plan:
     """It stops at `limit` starts."""
+    result = _without_preemption(line, node, rules, limit)
+    if result.first and rules.may_preempt():
+        result.victims = _victims(line, node, rules, result.starts)
+    if result.victims:  # Those that pass could take the room that is being made. The next plan knows of that.
+        result.starts = [number for number in result.starts if number not in result.backfilled]
+    return result
+
+
+def _without_preemption(line: Line, node: Node, rules: Rules, limit: int) -> Plan:
     planning = _Planning(node, rules, limit)
     planning.start_in_order(line)
     if rules.backfill:
         planning.backfill(line)
-    result = planning.plan
-    if result.first and rules.may_preempt():
-        result.victims = preemption.choose(line, node, rules.ranks(), result.starts)
-    if result.victims:  # Those that pass could take the room that is being made. The next plan knows of that.
-        result.starts = [number for number in result.starts if number not in result.backfilled]
-    return result
+    return planning.plan
+
+
+def _victims(line: Line, node: Node, rules: Rules, starts: list[int]) -> dict[str, int]:
+    """A choice stands only if its job starts in the plan for when the victims have left, as caps change too."""
+    choices = preemption.choose(line, node, rules.ranks(), starts)
+    for _ in range(_REHEARSALS if choices else 0):
+        victims = {id: choice.number for choice in choices for id in choice.victims}
+        then = Counter(_without_preemption(line, node.without(victims), rules, preemption.JOBS).starts)
+        sound = [choice for choice in choices if then[choice.number] >= choice.starts]
+        if len(sound) == len(choices):
+            return victims
+        choices = sound
+    return {}
 
 
 class _Planning:
@@ -111,14 +130,14 @@ class _Planning:
         if resource := caps.refuses(entry.needs, ends):
             return Blocked(entry, resource, by_cap=True)
         resource = self._supply.refuses(entry.needs, ends)
-        # A preempted job must not slip back into the room that it has just left.
-        if not resource and self.plan.first and entry.priority < self.plan.first.priority and self._is_preempting:
+        # While room is being made, a preempted job must not slip back into what it has just left.
+        if not resource and self.plan.first and entry.priority < self.plan.first.priority and self._is_room_coming:
             resource = next(iter(lacking(entry.needs, self._unwanted)), None)
         return Blocked(entry, resource, by_cap=False) if resource else None
 
     @functools.cached_property
-    def _is_preempting(self) -> bool:
-        return self._rules.may_preempt() and any(each.is_preempted for each in self._node.occupants())
+    def _is_room_coming(self) -> bool:
+        return any(each.is_leaving for each in self._node.occupants())
 
     def _claim(self, blocked: Blocked) -> None:
         entry, caps = blocked.entry, self._caps[blocked.entry.uid]

@@ -1,21 +1,30 @@
 """Which preemptible jobs must stop for those of higher priority. It has no I/O."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
+
+from msgspec import Struct
 
 from instard.model.amounts import Amounts
 from instard.model.line import Entry, Occupant
 from instard.scheduler.order import Line, Ranks, Walk
 from instard.scheduler.supply import Node, lacking, less, more
 
-_JOBS = 64  # That one plan makes room for.
+JOBS = 64  # That one plan makes room for.
 _EFFORT = 500  # Once a plan has weighed so many candidates, it leaves more victims to the next.
 _MOST_SEARCHED = 32  # Beyond so many victims, or so many tries, the greedy choice stands.
 _TRIES = 5000
 
 
-def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int]) -> dict[str, int]:
-    """Each victim, and the job that it makes room for. `starts` need none.
+class Choice(Struct):
+    number: int  # Of the job or the array that gets the room,
+    starts: int  # and how many starts it is then to have.
+    victims: list[str]
+
+
+def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int]) -> list[Choice]:
+    """Those in `starts` need no victim.
 
     The room of jobs that are ending counts as free, and what an earlier job waits to use as taken.
     """
@@ -24,11 +33,12 @@ def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int]) -> dict[
     candidates = sorted((each for each in occupants if each.is_preemptible), key=lambda c: (c.priority, -c.started))
     for each in occupants:
         room = more(room, each.needs) if each.is_leaving else room
-    victims, caps, in_vain, starting = dict[str, int](), dict[int, Amounts](), set[str](), Counter(starts)
+    choices, caps, in_vain = list[Choice](), dict[int, Amounts](), set[str]()
+    starting, served = Counter(starts), Counter[int]()
     walk, effort = Walk(map(line.in_order, line.lanes()), ranks), _EFFORT
-    for _ in range(_JOBS):
+    for _ in range(JOBS):
         entry = walk.peek()
-        if entry is None or not candidates or entry.priority <= candidates[0].priority or (victims and effort < 0):
+        if entry is None or not candidates or entry.priority <= candidates[0].priority or (choices and effort < 0):
             break
         if entry.uid not in caps:
             caps[entry.uid] = node.caps(entry.uid)[1]
@@ -38,11 +48,12 @@ def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int]) -> dict[
             walk.drop_stream()
             continue
         deficit = {resource: entry.needs[resource] - room[resource] for resource in lacking(entry.needs, room)}
-        starting[entry.number] -= 1
+        served[entry.number] += 1
+        is_starting = served[entry.number] <= starting[entry.number]
         chosen: list[Occupant] | None = []
-        if starting[entry.number] < 0 and any(entry.needs[resource] for resource in in_vain):
+        if not is_starting and any(entry.needs[resource] for resource in in_vain):
             chosen = None  # The room would go to that earlier job.
-        elif starting[entry.number] < 0 and deficit:
+        elif not is_starting and deficit:
             effort -= len(candidates)
             chosen = fewest(deficit, [each for each in candidates if _gives_way(each, entry)])
         if chosen is None:
@@ -50,15 +61,17 @@ def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int]) -> dict[
             walk.drop_stream()
         else:
             walk.take()
-        for victim in chosen or ():
-            victims[victim.id], room = entry.number, more(room, victim.needs)
-        candidates = [each for each in candidates if each.id not in victims] if chosen else candidates
+        if chosen:
+            choices.append(Choice(entry.number, served[entry.number], [each.id for each in chosen]))
+            gone = set(choices[-1].victims)
+            candidates = [each for each in candidates if each.id not in gone]
+            room = functools.reduce(more, (each.needs for each in chosen), room)
         room = less(room, entry.needs)
-    return victims
+    return choices
 
 
 def _gives_way(candidate: Occupant, entry: Entry) -> bool:
-    """A task keeps its priority when its array's is raised."""
+    """A task that was starting as its array's priority was raised has kept its own."""
     return candidate.priority < entry.priority and not candidate.id.startswith(f"{entry.number}_")
 
 

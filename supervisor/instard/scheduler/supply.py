@@ -1,7 +1,8 @@
 """What is free, of the node or of one user's caps, and what the jobs that wait have claimed of it. It has no I/O."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from msgspec import Struct
 
@@ -125,6 +126,22 @@ class Node(Struct):
 
     def supply(self) -> Supply:
         return Supply(self.total, self.free, self.occupants, self.now)
+
+    def without(self, ids: Container[str]) -> "Node":
+        """As it is once these, and those that are leaving, have gone."""
+        staying = [each for each in self.occupants() if not each.is_leaving and each.id not in ids]
+        gone = [each for each in self.occupants() if each.is_leaving or each.id in ids]
+
+        def freed(supply: Supply, uid: int | None = None) -> Amounts:
+            needs = (each.needs for each in gone if uid in (None, each.uid))
+            return {
+                name: max(amount, 0) for name, amount in functools.reduce(more, needs, supply.as_it_is()[1]).items()
+            }
+
+        def caps(uid: int) -> tuple[Amounts, Amounts]:
+            return self.caps(uid)[0], freed(self.supply_of(uid), uid)
+
+        return Node(self.total, freed(self.supply()), caps, lambda: staying, self.now)
 
     def supply_of(self, uid: int) -> Supply:
         total, free = self.caps(uid)

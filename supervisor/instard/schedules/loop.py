@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import trio
 
@@ -46,14 +46,14 @@ class Schedules(Worker):
         pool = self._queue.reservations.pool
         return list(checks.findings(self.planned.values(), self._config, support, pool, self._queue.why_never))
 
-    def apply(self, *, was_down: bool) -> None:
-        """In the transaction of this generation's verdict."""
+    def apply(self, *, was_down: bool, were_configured: Container[str]) -> None:
+        """In the transaction of this generation's verdict. The first release leaves the timetables as they are."""
         tables, now = self._store.schedules, clock.now().wall
         for name in set(tables.names()) - self.planned.keys():
             tables.delete(name)
         for planned in self.planned.values():
             table = self._table(planned)
-            if table.rhythm != planned.rhythm:  # The new expression owes nothing for the past.
+            if table.rhythm != planned.rhythm or planned.name not in were_configured:  # It owes nothing for the past.
                 table.through = planned.loaded_at
             if was_down:
                 timetable.skip_downtime(table, planned.slots, now, catch_up=planned.settings.catch_up)
