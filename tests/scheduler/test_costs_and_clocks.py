@@ -67,6 +67,20 @@ def test_use_fades_by_its_half_life(make):
     assert (running, ended, node.queue.ranks().of(1)) == pytest.approx((361.2, 360.7, 90.2), abs=0.1)
 
 
+def test_many_short_runs_count_as_one_long_one(make):
+    node = make(cpus=4, memory=8, order="fair", half_life=1000)
+    long = node.submit(uid=1, cpus=1)
+    for _ in range(40):
+        short = node.submit(uid=2, cpus=1)
+        node.settle()
+        node.machine.mono += 0.3
+        node.machine.end(short, 0)
+        node.settle()
+    node.machine.end(long, 0)
+    node.settle()
+    assert node.queue.ranks().of(2) == pytest.approx(node.queue.ranks().of(1), rel=0.001)
+
+
 @pytest.mark.parametrize("array", [None, "0"])
 @pytest.mark.parametrize("how", ["forward", "back", "reboot"])
 def test_a_time_to_begin_follows_the_date(make, how, array):

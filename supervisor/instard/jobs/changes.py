@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import ParamSpec
 
 import msgspec
 
@@ -17,6 +18,8 @@ from instard.runner import clock
 from instard.runner.actions import Runner
 from instard.store import BadRecord, Store, StoreError, topics
 from instard.worker import Slice
+
+_P = ParamSpec("_P")
 
 
 class Jobs:
@@ -41,8 +44,7 @@ class Jobs:
         finally:
             self._unsaved = None
         for before, array in unsaved.values():
-            with self._blaming(array):
-                self._apply(array, Tick(), True, None, before)
+            self._blaming(array, self._apply, array, Tick(), True, None, before)
 
     def _tell_array(self, id: str, event: Event, array: Record | None) -> None:
         if self._unsaved is not None and id in self._unsaved:
@@ -54,13 +56,12 @@ class Jobs:
             return
         if id not in self._unsaved:
             self._unsaved[id] = array.snapshot(), array
-        with self._blaming(array):
-            lifecycle.handle(array, event, clock.now(), Surroundings(self._settings), ticks=False)
+        self._blaming(array, lifecycle.handle, array, event, clock.now(), Surroundings(self._settings), ticks=False)
 
-    @contextlib.contextmanager
-    def _blaming(self, record: Record) -> Iterator[None]:
+    def _blaming(self, record: Record, act: Callable[_P, object], *arguments: _P.args, **options: _P.kwargs) -> None:
+        """What this raises by surprise makes a suspect of the record."""
         try:
-            yield
+            act(*arguments, **options)
         except (StoreError, CallError):
             raise
         except Exception as error:
@@ -108,8 +109,7 @@ class Jobs:
 
         A task that has come from `next_task` brings its `array`.
         """
-        with self._blaming(record):
-            self._apply(record, event, ticks, array, record.snapshot())
+        self._blaming(record, self._apply, record, event, ticks, array, record.snapshot())
 
     def _apply(self, record: Record, event: Event, ticks: bool, array: Record | None, before: Record) -> None:
         now = clock.now()

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from instar.messages import Job, Limits, Usage
 from instard.config.services import Service as Settings
 from instard.model.job import Record, Run
 from instard.model.service import Service
@@ -14,9 +15,17 @@ _decode_run = msgspec.json.Decoder(Run).decode
 _decode_service = msgspec.json.Decoder(Service).decode
 
 
+class _TerseJob(Job, omit_defaults=True):
+    """Most of a job's fields have their defaults, which every release fills in as it reads."""
+
+
+TERSENESS = len(encode(Job("", "", "", 0, "", [], {}, 0, Limits(), Usage())))  # About the most bytes that this saves.
+
+
 def encode_record(record: Record) -> bytes:
     """The first release expects the fields of the run beside those of the record, in one object."""
-    own, run = encode(msgspec.structs.replace(record, run=msgspec.UNSET)), encode(record.run)
+    job = _TerseJob(*msgspec.structs.astuple(record.job))
+    own, run = encode(msgspec.structs.replace(record, job=job, run=msgspec.UNSET)), encode(record.run)
     return own if run == b"{}" else b"%s,%s" % (own[:-1], run[1:])
 
 

@@ -11,7 +11,7 @@ from instar.messages import ACTIVE_STATES
 from instard.model import arrays
 from instard.model.clock import AT_ONCE
 from instard.model.job import Record
-from instard.store.bodies import decode_record, encode, encode_record
+from instard.store.bodies import TERSENESS, decode_record, encode, encode_record
 from instard.store.bulk import ABRIDGED, Bulk, abridge
 from instard.store.database import BadRecord, Database
 from instard.store.tallies import Tallies
@@ -169,8 +169,9 @@ class JobTable:
             record = self._load(id, body, None) if body else None
         except BadRecord:
             return seq, None, 0
-        is_abridged = record is not None and body is not None and ABRIDGED.encode() in body
-        return seq, record, len(encode(record) if is_abridged else body or b"")
+        if record is None or body is None:
+            return seq, None, 0
+        return seq, record, len(encode(record)) if ABRIDGED.encode() in body else len(body) + TERSENESS
 
     def check(self) -> None:
         """Makes suspects of the unfinished jobs that cannot be read."""
