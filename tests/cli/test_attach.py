@@ -26,10 +26,15 @@ def test_a_shell_can_be_left_and_joined_again_across_the_daemons(node):
         assert second.status() == 42 and second.echoes()
 
 
+def heed_ctrl_c():
+    """A suite that was started in the background has it ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_input_goes_on_where_the_last_left_off_and_only_its_end_ends_the_jobs(shared):
     id = shared.submit("--stdin", "sh", "-c", "cat; exit 3")
     for stdin in (subprocess.PIPE, subprocess.DEVNULL):
-        with shared.popen("attach", id, stdin=stdin) as guest:
+        with shared.popen("attach", id, stdin=stdin, preexec_fn=heed_ctrl_c) as guest:
             if guest.stdin:
                 print("one", file=guest.stdin, flush=True)
             assert guest.stdout.readline() == "one\n"
