@@ -45,7 +45,7 @@ _ENCODED: dict[object, str] = {
     dict[m._Text, m._Text]: "Environment",
     m._Script: "str | bytes",
     list[m._Value]: "Many[Argument] | Many[float]",
-    dict[m._Name, list[m._Value]]: "Mapping[str, Sequence[Argument | float]]",
+    list[m.Axis]: "Mapping[str, Sequence[Argument | float]]",
     dict[str, m._Amount]: "Mapping[str, str | int]",
 }
 _BODY = " " * 8

@@ -122,8 +122,8 @@ def _amounts(amounts: Mapping[str, object]) -> dict[str, str]:
     return {name: str(value) for name, value in amounts.items()}
 
 
-def _sweep(axes: Mapping[str, Many[Argument | float]]) -> dict[str, list[str]]:
-    return {name: _values(values) for name, values in axes.items()}
+def _sweep(axes: Mapping[str, Many[Argument | float]]) -> list[dict[str, object]]:
+    return [{"name": name, "values": _values(values)} for name, values in axes.items()]
 
 
 def _values(values: Many[Argument | float]) -> list[str]:
@@ -147,7 +147,7 @@ _ENCODERS: dict[object, _Encoder] = {
     dict[m._Text, m._Text]: _environment,
     dict[str, m._Amount]: _amounts,
     list[m._Value]: _values,
-    dict[m._Name, list[m._Value]]: _sweep,
+    list[m.Axis]: _sweep,
     m._Script: _script,
     bytes: _base64,
 }

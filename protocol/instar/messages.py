@@ -343,6 +343,13 @@ class Part(Request):
     hold_seconds: Annotated[float, Meta(gt=0, le=3600)] = 60.0
 
 
+class Axis(Request):
+    """A variable of a sweep. The last changes fastest."""
+
+    name: _Name
+    values: list[_Value]
+
+
 class SubmitRequest(LimitsRequest):
     """Queue a job. Sending the same key again returns the same id and starts nothing. env is laid
     over baseEnv, which may differ between two such calls. With stdin or terminal, it reads what Input sends.
@@ -425,7 +432,7 @@ class SubmitRequest(LimitsRequest):
     """Keep it from starting until `unhold`."""
     after_fail: _Ids = []
     """Start once these jobs have ended without success, and be cancelled if one succeeds."""
-    sweep: Annotated[dict[_Name, list[_Value]], Meta(max_length=32)] = {}
+    sweep: Annotated[list[Axis], Meta(max_length=32)] = []
     """Run a task for each combination of these values. It gets {NAME} in the command, and the variable NAME."""
     each: list[_Value] | None = None
     """Run a task for each of these items. It gets {} in the command, and the variable INSTAR_ITEM."""

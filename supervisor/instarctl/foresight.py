@@ -66,7 +66,7 @@ def lost_descriptors(request: dict[str, Any]) -> Iterator[str]:
 
 def unused_values(request: dict[str, Any]) -> Iterator[str]:
     """The job may read its variables, so these are only warnings."""
-    names, command = request.get("sweep") or {}, " ".join(request["command"])
+    names, command = [axis["name"] for axis in request.get("sweep") or ()], " ".join(request["command"])
     if request.get("each") and not request.get("script") and not re.search(r"\{\}|INSTAR_ITEM", command):
         yield "the command has no {}, so it gets each item only as the variable INSTAR_ITEM"
     for found in dict.fromkeys(re.findall(r"(?<!\$)\{([\w./#]+)\}", command) if names or request.get("each") else ()):

@@ -139,8 +139,6 @@ def submission(options: argparse.Namespace) -> dict[str, Any]:
         raise UsageError("only one of --script and --each can read stdin")
     if options.pty and (options.output or options.error):
         raise UsageError("with --pty, all output goes to the terminal")
-    if len(sweep := dict(options.sweep)) < len(options.sweep):
-        raise UsageError("--sweep names a variable twice; put its values together, as in lr=0.1,0.01")
     is_remote = bool(options.host or options.nodelist)  # Our directory and environment may mean nothing there.
     has_default_cwd = not options.cwd and (is_remote or options.as_service)
     cwd = None if has_default_cwd else _cwd(options.cwd or ".", is_remote=is_remote)
@@ -167,7 +165,7 @@ def submission(options: argparse.Namespace) -> dict[str, Any]:
         "inJob": options.in_job,
         "terminal": _terminal_size() if options.pty else None,
         "stdin": options.stdin or None,
-        "sweep": sweep or None,
+        "sweep": [{"name": name, "values": axis} for name, axis in options.sweep] or None,
         "each": inputs.read_items(options.each[0]) if options.each else None,
         **_job_options(options),
     }

@@ -17,6 +17,10 @@ from instar.client import Client
 from tests.support.harness import ROOT
 
 
+def test_no_list_or_map_holds_another_which_varlinkctl_could_not_parse():
+    assert [line for line in description().splitlines() if "][" in line.replace("?", "") and line[0] != "#"] == []
+
+
 def test_the_clients_are_not_stale():
     for path, text in runpy.run_path(ROOT / "tools/make_clients.py")["clients"]().items():
         assert path.read_text() == text, "run make interface"

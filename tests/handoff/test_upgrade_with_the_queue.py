@@ -28,7 +28,7 @@ def test_a_rollback_from_probation_gets_no_work_that_the_earlier_release_would_r
     reconfigure = node.popen("reconfigure", "--probation", "10m")
     until(lambda: node.status().version == NEW)
     node.in_run(short, 1)
-    options = ({"retries": 1}, {"preemptible": True}, {"hold": True}, {"beginSeconds": 60}, {"sweep": {"a": ["1"]}})
+    options = ({"retries": 1}, {"preemptible": True}, {"hold": True}, {"beginSeconds": 60}, {"each": ["1"]})
     calls = [("Submit", {"command": ["true"], **each}) for each in options]
     calls += [("Hold", {"id": big}), ("Requeue", {"id": holder.id}), ("StartSchedule", {"name": "tick"})]
     with contextlib.ExitStack() as stack:

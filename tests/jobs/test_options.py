@@ -59,6 +59,7 @@ def test_only_its_user_can_read_the_copy_of_a_script(shared):
         (["--each", "-", "true"], "a\0b", "holds a NUL"),
         (["--each", "-", "bash", "-euo", "pipefail", "-c", "echo {}"], "a; reboot", 'write "$INSTAR_ITEM" for {}'),
         (["--sweep", "a=1,$(id)", "env", "sh", "-ec", "echo {a}"], None, 'write "$a" for {a}'),
+        (["--sweep", "a=1", "--sweep", "a=2", "true"], None, "swept twice"),
         (["--sweep", "a-b=1", "true"], None, "cannot be swept"),
         (["--sweep", "INSTAR_RUN=1", "true"], None, "cannot be swept"),
         (["--sweep", "CUDA_VISIBLE_DEVICES=0,1", "true"], None, "with --gpus 1"),
@@ -80,9 +81,7 @@ def test_bad_input_is_refused_at_submit(shared, words, input, problem):
     assert problem in shared.cli("submit", *words, input=input, status=1).stderr
 
 
-@pytest.mark.parametrize(
-    "words", [["--sweep", "a="], ["--sweep", "a=1", "--sweep", "a=2"], ["--begin", "25:00"], ["--begin", "60"]]
-)
+@pytest.mark.parametrize("words", [["--sweep", "a="], ["--begin", "25:00"], ["--begin", "60"]])
 def test_a_wrong_command_line_says_how_to_write_it(shared, words):
     assert words[0] in shared.cli("submit", *words, "true", status=2).stderr.splitlines()[-1]
 

@@ -140,7 +140,9 @@ def test_requests_never_hit_a_bug(shared, call):
     fields = METHODS[name][0].__struct_encode_fields__
     parameters = {key: value for key, value in required.items() if key in fields} | parameters
     if name == "Submit":  # What it would run or write is not left to chance.
-        parameters |= {"command": ["true"], "cwd": "/", "output": None, "error": None, "stdin": False}
+        parameters |= {"command": ["true"], "cwd": "/", "output": None, "error": None, "stdin": False, "script": None}
+    if name == "Rerun":
+        parameters |= {"cwd": "/", "output": None, "error": None}
     with shared.raw() as raw:
         raw.send(name, parameters | ({"follow": False} if name == "Logs" else {}))
         assert raw.receive().get("error") not in ("io.instar.InternalError", "io.instar.Unavailable")

@@ -128,7 +128,7 @@ def _refuse_queue_options(request: SubmitRequest, why: str) -> None:
 
 
 def check_sweep(request: SubmitRequest, axes: sweeps.Axes) -> None:
-    if ours := request.sweep.keys() - without_selectors(dict.fromkeys(request.sweep, "")):
+    if ours := dict(axes).keys() - without_selectors(dict.fromkeys(dict(axes), "")):
         raise refusal("InvalidRequest", f"{min(ours)} cannot be swept; with --gpus 1, each task gets a GPU of its own")
     if sum(map(len, request.command)) + sweeps.most_added(request.command, axes) > MAX_COMMAND_BYTES:
         raise refusal("LimitExceeded", "a command is at most 256 KiB, also with its values filled in")
@@ -212,7 +212,7 @@ def _check_warning(job: Job) -> None:
 def _check_text(request: SubmitRequest) -> None:
     env = request.base_env | request.env
     paths = [path for path in (request.cwd, request.output, request.error) if path is not None]
-    swept = [value for values in (request.each or [], *request.sweep.values()) for value in values]
+    swept = [value for values in (request.each or [], *(axis.values for axis in request.sweep)) for value in values]
     # There can be 500,000 of them, so they are joined, by a character that is no part of an escape.
     if b"\0" in from_wire(" ".join([*request.command, *paths, *env, *env.values(), *swept])):
         raise refusal("InvalidRequest", "arguments, paths, values and the environment cannot hold a NUL character")

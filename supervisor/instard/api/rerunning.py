@@ -112,8 +112,9 @@ class Rerunning:
         if new.nice:
             new.inherit = [each for each in new.inherit if each != "nice"]
         if source.has_sweep:
-            new.sweep = dict(self._store.sweeps.get(job))
-            new.each = new.sweep.pop(sweeps.ITEM, None)
+            axes = dict(self._store.sweeps.get(job))
+            new.each = axes.pop(sweeps.ITEM, None)
+            new.sweep = [m.Axis(name, values) for name, values in axes.items()]
         warnings = _set_environment(new, job, recipe, env, request)
         if recipe.stdin or recipe.terminal:
             warnings.append(f"job {job.id} could read from a client, and the new one has no input")

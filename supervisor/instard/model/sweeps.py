@@ -5,7 +5,9 @@ import os
 import re
 from collections.abc import Iterable
 
-from instar.messages import Job
+import msgspec
+
+from instar.messages import Axis, Job
 from instard.errors import refusal
 from instard.model.arrays import MAX_TASKS
 
@@ -17,12 +19,15 @@ _PLAIN = re.compile(r"[\w.,:/@%+=-]+")  # No shell gives these characters a mean
 _SHELLS = ("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
 
 
-def axes_of(sweep: dict[str, list[str]], each: list[str] | None) -> Axes:
-    for name in sweep:
+def axes_of(sweep: list[Axis], each: list[str] | None) -> Axes:
+    axes = [] if each is None else [(ITEM, each)]
+    for name, values in map(msgspec.structs.astuple, sweep):
+        if name in dict(axes):
+            raise refusal("InvalidRequest", f"{name} is swept twice; put its values together, as in {name}=1,2")
+        axes.append((name, values))
         if not re.fullmatch(r"(?!INSTAR_)[A-Za-z_][A-Za-z0-9_]*", name):
             rule = "letters, digits and _, and starts with neither a digit nor INSTAR_"
             raise refusal("InvalidRequest", f"{name!r} cannot be swept: the name of a variable has {rule}")
-    axes = list(sweep.items()) if each is None else [(ITEM, each), *sweep.items()]
     for name, values in axes:
         what = "--each" if name == ITEM else f"--sweep {name}"
         if not values:
