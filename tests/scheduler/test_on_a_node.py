@@ -61,6 +61,7 @@ def test_a_user_cannot_suspend_a_backfilled_job_past_the_first_in_line(idle):
 
 
 @needs_root
+@pytest.mark.long
 def test_a_second_user_gets_the_next_free_gpu_and_use_outlives_the_daemon(idle):
     node, client = idle, start(idle, '[queue]\norder = "fair"\n')
     flood = node.sh("exec sleep 600", gpus=1, array="0-99%100")
@@ -112,6 +113,7 @@ def test_the_tasks_of_an_array_that_is_raised_are_not_preempted(idle):
     assert client.get_job(f"{array}_0").state == "running"
 
 
+@pytest.mark.long
 def test_a_training_script_saves_is_preempted_and_finishes_from_its_checkpoint(idle):
     node, client = idle, start(idle)
     command = [sys.executable, ROOT / "examples/train.py", "1500"]

@@ -24,6 +24,7 @@ def timetable(node, name="tick"):
 
 
 @pytest.mark.parametrize("extra", ["overlap = true", "overlap = true\nretries = 1"])
+@pytest.mark.long
 def test_every_slot_runs_once_through_reconfigures_rollbacks_and_crashes(idle, extra):
     idle.configure(schedule(extra=extra), probation="1s")
     node = idle.start()
@@ -68,6 +69,7 @@ def test_a_schedule_is_listed_started_and_read_by_its_name(idle):
     assert "no service backup" in node.cli("start", "backup", status=1).stderr
 
 
+@pytest.mark.long
 def test_without_overlap_slots_are_skipped_while_the_last_job_runs(idle):
     idle.configure(schedule(script="exec sleep 600"))
     node = idle.start()
@@ -116,6 +118,7 @@ def test_the_slots_of_a_long_stop_give_one_job_or_none(idle):
         ("[queue]\nshares = { root = 0 }", "must be a number from 0.001"),
     ],
 )
+@pytest.mark.long
 def test_a_bad_one_is_refused_at_load(shared, config, problem):
     shared.configure(config)
     assert problem in shared.cli("reconfigure", status=1).stderr

@@ -104,6 +104,7 @@ def test_a_request_reaches_an_instance_on_its_own_port_and_says_who_sent_it(site
     assert "GET /healthz gave status 500" in deploy(node, wrong, status=1)
 
 
+@pytest.mark.long
 def test_an_old_instance_finishes_its_requests_and_a_bad_release_gets_none(site):
     node = start(site)
     (old,) = pids(node, "web")
@@ -131,6 +132,7 @@ def test_an_old_instance_finishes_its_requests_and_a_bad_release_gets_none(site)
     assert site.requests_to("v4") == site.requests_to("v5") == []
 
 
+@pytest.mark.long
 def test_the_proxy_outlives_the_daemon_and_is_back_if_it_is_killed(site):
     node = start(site)
     proxy = site.proxy()
@@ -160,6 +162,7 @@ def test_the_proxy_outlives_the_daemon_and_is_back_if_it_is_killed(site):
     until(lambda: socket.socket().connect_ex(("127.0.0.1", site.port)))
 
 
+@pytest.mark.long
 def test_an_unhealthy_or_suspended_instance_gets_no_request(site):
     health = {"command": ["sh", "-c", "test ! -e sick-$INSTAR_PID"], "interval": "50ms", "failures": 1}
     command = ["sh", "-c", f"trap '' TERM; exec {sys.executable} -S server.py"]
@@ -186,6 +189,7 @@ def statistics(proxy):
         return control.makefile().read()
 
 
+@pytest.mark.long
 def test_a_listener_that_is_not_the_instances_is_not_trusted(site):
     node = start(site)
     node.configure(site.config(command=["sleep", "600"], ready=None))
@@ -205,6 +209,7 @@ def test_a_listener_that_is_not_the_instances_is_not_trusted(site):
     assert f"but on {other}; have it use $PORT or {{port}}" in said
 
 
+@pytest.mark.long
 def test_websockets_streams_and_tcp_pass_and_a_drain_has_an_end(site):
     node, ports = site.node, [free_port(), free_port()]
     node.write("echo.py", WEBSOCKETS), node.write("stream.py", STREAM)
@@ -233,6 +238,7 @@ def test_websockets_streams_and_tcp_pass_and_a_drain_has_an_end(site):
     node.cli("cancel", look(node, "stream").instances[0].id)
 
 
+@pytest.mark.long
 def test_another_address_or_trust_gets_another_proxy_and_fails_no_request(site):
     node = start(site)
     first, listen = site.proxy(), [f"127.0.0.1:{site.port}", str(node.dir / "odd #$ name.sock")]
@@ -358,6 +364,7 @@ def test_a_server_that_needs_a_blocking_socket_gets_one_after_the_proxy(site):
     assert look(node, "web").instances[0].restarts == 1
 
 
+@pytest.mark.long
 def test_without_a_usable_haproxy_the_config_is_refused(site):
     node = site.node
     node.write("old", "#!/bin/sh\necho HA-Proxy version 2.2.9\n", 0o755)

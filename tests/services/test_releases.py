@@ -38,6 +38,7 @@ def runs_in(node, name="web"):
     return os.path.basename(look(node, name).cwd)
 
 
+@pytest.mark.long
 def test_a_canary_stops_a_release_that_passes_its_probe_and_fails_requests(site):
     node = site.node
     deploy(node, site.config(canary={"share": 0.1, "time": "10m"}, instances=2))
@@ -159,6 +160,7 @@ def test_a_release_that_goes_bad_during_the_next_deploy_is_not_gone_back_to(site
     assert runs_in(node) == "v1"
 
 
+@pytest.mark.long
 def test_rollbacks_walk_back_through_good_releases_wherever_the_link_points(site):
     node = site.node
 
@@ -208,6 +210,7 @@ def test_rollbacks_walk_back_through_good_releases_wherever_the_link_points(site
     assert "is not being deployed" in node.cli("abort", "web", status=1).stderr
 
 
+@pytest.mark.long
 def test_a_watched_release_that_goes_bad_is_taken_back_with_its_whole_deploy(site):
     node = site.node
     health = {"command": ["test", "!", "-e", "sick"], "interval": "50ms", "failures": 1}
@@ -287,6 +290,7 @@ def test_releases_are_for_admins(site):
             assert raw.receive()["error"] == "io.instar.PermissionDenied"
 
 
+@pytest.mark.long
 def test_a_server_that_ignores_its_socket_is_told_about_the_proxy(site):
     node, other = site.node, free_port()
     own = {"proxy": None, "ready": None}

@@ -30,6 +30,7 @@ def crash(node, instance):
     until(lambda: not alive(pid))
 
 
+@pytest.mark.long
 def test_a_waiting_job_does_not_get_the_gpu_in_a_deploy_or_a_rollback(node):
     deploy(node, ONE, service("a", FRAGILE, gpus=1))
     job = node.sh(SLEEP, gpus=1)
@@ -42,6 +43,7 @@ def test_a_waiting_job_does_not_get_the_gpu_in_a_deploy_or_a_rollback(node):
     until(lambda: node.client.get_job(job).state == "running")
 
 
+@pytest.mark.long
 def test_the_gpu_is_held_through_back_off_whatever_happens_to_the_daemon(node):
     deploy(node, ONE, service("a", gpus=1, backoff="1h", max_backoff="1h"), service("b", gpus=1, autostart=False))
     job = node.sh(SLEEP, gpus=1)

@@ -72,6 +72,7 @@ def test_a_service_is_running_while_an_old_instance_drains(node):
     assert (caller.wait(), stop.wait()) == (0, 0)
 
 
+@pytest.mark.long
 def test_restart_window_decides_which_restarts_are_in_a_row(node):
     def crash(name):
         (pid,) = until(lambda: look(node, name).state == "running" and pids(node, name))
@@ -125,6 +126,7 @@ def test_a_probe_does_not_fail_because_the_keeper_was_killed_under_it(node):
     assert pids(node, "a") == before and "health checks" not in node.log()
 
 
+@pytest.mark.long
 def test_a_probe_does_not_fail_because_the_keeper_is_stopped(node):
     health = {"command": ["sh", "-c", "echo x >>probes"], "interval": "20ms", "failures": 1, "timeout": "1.9s"}
     deploy(node, service("a", health=health))
@@ -135,6 +137,7 @@ def test_a_probe_does_not_fail_because_the_keeper_is_stopped(node):
     assert pids(node, "a") == before and "health checks" not in node.log()
 
 
+@pytest.mark.long
 def test_a_probe_does_not_fail_because_the_daemon_was_stalled(node):
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = "http://{}:{}/".format(*server.getsockname())
@@ -178,6 +181,7 @@ def test_a_deploy_does_not_fail_because_no_daemon_was_there_to_probe_it(node):
     assert pids(node, "a") != old
 
 
+@pytest.mark.long
 def test_an_address_that_comes_late_is_waited_for_and_a_mistyped_one_rolls_back(idle):
     if subprocess.run(["unshare", "--net", "ip", "link"], capture_output=True).returncode:
         pytest.skip("needs `ip` and a network namespace")
@@ -225,6 +229,7 @@ def many(prefix, **keys):
     return service("a", listen=[f"./{prefix}{number}.sock" for number in range(130)], **keys)
 
 
+@pytest.mark.long
 def test_replacing_130_sockets_rolls_back_like_any_other_change(node):
     deploy(node, many("old"))
     status, before = node.status(), pids(node, "a")

@@ -30,6 +30,7 @@ while True:
 """
 
 
+@pytest.mark.long
 def test_only_what_changed_is_touched_and_a_dry_run_says_why(node):
     deploy(node, service("a"), service("b", env={"TOKEN": "one"}), service("c"), service("gone"))
     before = {name: pids(node, name) for name in ("a", "b", "c", "gone")}
@@ -50,6 +51,7 @@ def test_only_what_changed_is_touched_and_a_dry_run_says_why(node):
     assert node.metric("instar_service_instances_ready") == 5
 
 
+@pytest.mark.long
 def test_with_the_second_of_two_broken_both_end_on_their_old_spec(node):
     def both(version, second):
         script = f"echo {version} >>$INSTAR_SERVICE.ran; "
@@ -66,6 +68,7 @@ def test_with_the_second_of_two_broken_both_end_on_their_old_spec(node):
 
 @pytest.mark.parametrize("how", ["reconfigure", "restart"])
 @pytest.mark.parametrize("victim", ["serving", "front"])
+@pytest.mark.long
 def test_a_kill_in_mid_roll_ends_with_exactly_the_wanted_instances(node, how, victim):
     def both(version):
         keys = {"instances": 2, "ready": {"command": ["test", "!", "-e", "hold"]}, "env": {"V": version}}
@@ -93,6 +96,7 @@ def test_a_kill_in_mid_roll_ends_with_exactly_the_wanted_instances(node, how, vi
     assert (pids(node, "a") == old) == (how == "reconfigure") and len(node.client.list_jobs().jobs) == 4
 
 
+@pytest.mark.long
 def test_a_restart_crosses_a_reconfigure_and_one_that_changes_the_service_waits_for_it(node):
     keys = {"ready": {"command": ["test", "!", "-e", "hold"]}, "overlap": True}
     deploy(node, service("a", "echo one >>ran; " + SLEEP, **keys))
@@ -129,6 +133,7 @@ def test_a_stop_and_a_scale_hold(node):
     assert "instar cancel 12" in node.cli("stop", "12", status=1).stderr
 
 
+@pytest.mark.long
 def test_restart_policies(idle):
     def counted(name, status, **keys):
         return service(name, f"echo x >>{name}; exit {status}", backoff="10ms", max_backoff="20ms", **keys)
@@ -159,6 +164,7 @@ def test_services_start_in_order_and_stop_in_reverse_with_their_own_signal(idle)
     assert lines(idle, "trace") == ["db", "migrate", "app", "-app", "-db"]
 
 
+@pytest.mark.long
 def test_an_essential_service_ends_instard_with_its_status(idle):
     idle.configure(
         service("main", "echo last words; test -e stay && exec sleep 600; exit 9", essential=True, log="inherit")
@@ -177,6 +183,7 @@ def test_an_essential_service_ends_instard_with_its_status(idle):
     until(lambda: look(node, "main").ready)
 
 
+@pytest.mark.long
 def test_only_an_instances_own_processes_make_it_ready(node):
     node.write("notify.py", NOTIFY)
     script = f"echo $NOTIFY_SOCKET >address; until test -e go; do sleep 0.02; done; setsid {sys.executable} notify.py"
@@ -208,6 +215,7 @@ def test_a_health_check_restarts_the_one_instance_that_is_sick_and_pauses_while_
     assert str(well) in node.cli("show", "web").stdout and node.json("show", "web:0")["pid"] == well
 
 
+@pytest.mark.long
 def test_a_command_probe_that_hangs_is_killed_and_a_tcp_probe_waits_for_the_port(node):
     probe = {"command": ["sh", "-c", "echo $$ >>probes; exec sleep 600"], "timeout": "0.1s"}
     assert "no answer within" in deploy(node, service("a", ready=probe, ready_timeout="0.3s"), status=1)
@@ -220,6 +228,7 @@ def test_a_command_probe_that_hangs_is_killed_and_a_tcp_probe_waits_for_the_port
     socket.create_connection(("127.0.0.1", port)).close()
 
 
+@pytest.mark.long
 def test_a_change_of_limits_restarts_nothing_and_a_rollback_undoes_it(make_node):
     node = make_node("auto").start()
     if "pids" not in node.status().cgroup.controllers:
@@ -273,6 +282,7 @@ def test_env_files_are_part_of_the_config(node):
     until(lambda: node.output("a").decode() == "café au lait,2,0\ntea,2,0\n")
 
 
+@pytest.mark.long
 def test_a_rollback_does_not_run_the_old_migration_again(node):
     def both(version, app):
         return service("migrate", f"echo {version} >>ran", ready="exit"), service(
