@@ -171,6 +171,12 @@ def test_only_an_admin_undoes_an_admins_suspend_or_raises_a_priority(box):
     assert "only an admin" in alice("submit", "--priority", "1", "true", status=1).stderr
     admin("resume", id)
     alice("cancel", id)
+    array = alice("submit", "--array", "0", "--preemptible", "sleep", "600").stdout.strip()
+    node.in_run(f"{array}_0", 1)
+    admin("update", f"{array}_0", "--priority", "-5")
+    alice("update", array, "--priority", "0")
+    assert node.client.get_job(f"{array}_0").priority == -5
+    alice("cancel", array)
 
 
 def test_a_user_is_held_to_their_cap_and_cannot_stop_their_clock_for_ever(idle, user_named):

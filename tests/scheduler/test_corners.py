@@ -141,3 +141,56 @@ def test_a_cancelled_job_is_not_retried_after_its_record_was_set_aside(node):
     node.machine.end(id, 15)
     node.settle()
     assert node.record(id).is_finished and node.machine.executed.total() == 1
+
+
+@pytest.mark.parametrize("arrays", [["0-1"], [None, None]])
+def test_a_preempted_job_does_not_slip_into_the_room_of_the_second_in_a_lane(arrays):
+    with contextlib.closing(Simulation(queue=model.Queue(cpus=8, memory=8), gpus=2)) as node:
+        slow = submit(node, uid=4, gpus=2)
+        submit(node, uid=4, cpus=4)
+        victim = submit(node, cpus=2, preemptible=True, priority=-1)
+        node.tell(slow, events.AskStop("cancelled", "cancelled by ann", 60))
+        for array in arrays:
+            submit(node, uid=2, cpus=2, gpus=1, array=array)
+        node.machine.end(victim, 15)
+        node.settle()
+        assert states(node, victim) == ["queued"]
+
+
+def test_a_victim_whose_user_would_take_the_room_is_passed_over_for_another():
+    config = model.Queue(cpus=8, memory=8, per_user=model.PerUser(gpus=2))
+    with contextlib.closing(Simulation(queue=config, gpus=4)) as node:
+        running = []
+        for uid in 3, 3, 1, 1:
+            running.append(submit(node, uid=uid, gpus=1, preemptible=True, priority=-1))
+            node.machine.mono += 1
+        submit(node, uid=3, gpus=1, preemptible=True, priority=-1)
+        submit(node, uid=1, gpus=1)
+        urgent = submit(node, uid=2, gpus=1)
+        assert states(node, *running) == ["running", "stopping", "running", "running"]
+        node.machine.end(running[1], 15)
+        node.settle()
+        assert states(node, urgent) == ["running"]
+
+
+def test_nothing_is_preempted_for_a_job_that_another_victim_comes_back_ahead_of(node):
+    large, small = submit(node, cpus=6, preemptible=True), submit(node, cpus=2, preemptible=True, priority=-1)
+    urgent = node.submit(uid=2, cpus=6, priority=1)
+    submit(node, uid=3, cpus=2)
+    assert states(node, large, small) == ["stopping", "running"]
+    node.machine.end(large, 15)
+    node.settle()
+    assert states(node, large, small, urgent) == ["queued", "running", "running"]
+
+
+def test_a_job_that_gets_stuck_after_its_own_exit_wakes_the_scheduler(node):
+    stuck, victim = submit(node, cpus=4), submit(node, cpus=4, preemptible=True)
+    node.machine.cgroups_fail = True
+    node.machine.end(stuck, 0)
+    node.settle()
+    submit(node, uid=2, cpus=4, priority=1)
+    assert states(node, victim) == ["running"]
+    while not node.record(stuck).job.reason:
+        node.machine.mono += 1
+        node.settle()
+    assert states(node, victim) == ["stopping"]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -84,12 +84,8 @@ class World:
             self.started[number] = self.now
         for number in map(int, plan.victims):
             occupant, self.ends[number] = self.running[number], self.now + self.chance.uniform(0.1, 2)
-            occupant.deadline, occupant.is_preemptible, occupant.is_leaving, occupant.is_leaving = (
-                0,
-                False,
-                True,
-                True,
-            )
+            occupant.deadline, occupant.is_preemptible = 0, False
+            occupant.is_leaving = occupant.comes_back = True
         for uid, most in (None, TOTAL), *self.caps.items():
             held = [each.needs for each in self.running.values() if uid in (None, each.uid)]
             assert all(sum(needs[name] for needs in held) <= amount for name, amount in most.items()), "overbooked"
@@ -285,6 +281,29 @@ def test_preemption_never_goes_round_in_circles():
                 stops[id, whom] += 1
             world.advance()
         assert max(stops.values(), default=0) <= 1, seed
+
+
+def test_no_job_is_stopped_twice_while_another_is_slow_to_leave():
+    """The victims leave at once. Many small jobs of one size wait, so that room is made for several in one lane."""
+    preempted = 0
+    for seed in range(300):
+        world, stops = World(seed, backfill=seed % 4 > 0, caps=CAPS if seed % 2 else {}), Counter()
+        pick = world.chance.choice
+        slow = world.add(amounts(gpus=pick([3, 4])), 1000)
+        for priority in 0, -1, -1, -1:
+            world.add(amounts(pick([1, 2, 3]), pick([0, 2])), 1000, priority=priority, preemptible=priority < 0)
+        world.plan()
+        world.running[slow].deadline, world.running[slow].is_leaving = 0, True
+        for _ in range(2):
+            needs, uid = amounts(pick([1, 2, 3]), pick([0, 2]), pick([1, 2])), pick([1, 2, 3])
+            for _ in range(pick([1, 2, 3])):
+                world.add(needs, 1000, uid=uid)
+        for _ in range(20):
+            stops.update(list(world.plan().victims))
+            world.advance(2)
+        assert max(stops.values(), default=0) <= 1, seed
+        preempted += len(stops)
+    assert preempted > 100
 
 
 def test_the_forecast_follows_an_array_wave_by_wave():

@@ -95,7 +95,8 @@ class Control:
             tasks.begin(call, self._store.jobs.started_member_ids(request.id) if follow else [])
 
         def reprioritise(task: Record) -> None:
-            self._jobs.apply(task, Amend(task.job.limits, task.job.time_seconds, record.job.priority))
+            priority = record.job.priority if call.caller.is_admin else min(record.job.priority, task.job.priority)
+            self._jobs.apply(task, Amend(task.job.limits, task.job.time_seconds, priority))
 
         return tasks.go_on(self._store, call, reprioritise) or m.JobReply(record.job)
 

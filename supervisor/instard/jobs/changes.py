@@ -253,7 +253,7 @@ def _moves_its_end(before: Record, after: Record) -> bool:
         return False
     if (before.job.time_seconds, before.job.priority) != (after.job.time_seconds, after.job.priority):
         return True
-    if before.job.state == after.job.state == "stopping" and before.job.reason != after.job.reason:  # It may be stuck.
+    if (before.is_stuck, before.runs_again) != (after.is_stuck, after.runs_again):
         return True
     is_timed_or_preemptible = after.job.time_seconds is not None or after.job.preemptible
     return is_timed_or_preemptible and (before.job.state, before.run.launched) != (after.job.state, after.run.launched)

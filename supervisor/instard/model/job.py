@@ -3,8 +3,9 @@
 What is wanted (`stop`, `suspension`) is kept apart from what is so (the `run`), and `lifecycle` moves the second
 towards the first. The public `Job` shows the current run.
 
-The store holds these structs. A field is only ever added, with a default, and keeps its stored name. After a rollback,
-an older release saves a record without the fields that it lacks, so what must survive that needs a new table.
+The store holds these structs. A field is only ever added, and keeps its stored name and its default, as defaults are
+not stored. After a rollback, an older release saves a record without the fields that it lacks, so what must survive
+that needs a new table.
 """
 
 import math
@@ -220,6 +221,10 @@ class Record(Struct, omit_defaults=True):
     @property
     def is_ending(self) -> bool:
         return self.stop is not None or self.run.exit is not None
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.is_ending and (self.job.reason or "").startswith("stuck")
 
     @property
     def deadline(self) -> float | None:

@@ -38,6 +38,7 @@ class Occupant(Struct):
     started: float = math.inf
     is_preemptible: bool = False
     is_leaving: bool = False
+    comes_back: bool = False  # It is leaving for its old place in the line.
 
     def soonest(self, now: float) -> float:
         return now + self.left if self.deadline == math.inf else self.deadline
@@ -47,8 +48,9 @@ def occupant_of(record: Record) -> Occupant:
     job, run, suspension = record.job, record.run, record.suspension
     occupant = Occupant(job.id, job.uid, needs(job), priority=job.priority, started=run.started or math.inf)
     if record.is_ending:
-        if not (job.reason or "").startswith("stuck"):
+        if not record.is_stuck:
             occupant.deadline, occupant.is_leaving = 0.0, True
+            occupant.comes_back = record.runs_again and record.was_preempted
         return occupant
     # Preempting a job that an admin has suspended would let it run again.
     occupant.is_preemptible = job.preemptible and not (suspension and suspension.by_admin)

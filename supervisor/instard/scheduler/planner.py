@@ -7,6 +7,7 @@ A job that its user's cap holds back claims only that cap, so other users go on 
 """
 
 import functools
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,10 +15,11 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from msgspec import Struct
 
+from instard.model.amounts import Amounts
 from instard.model.line import Entry, Occupant
 from instard.scheduler import preemption
 from instard.scheduler.order import Line, Ranks, Walk
-from instard.scheduler.supply import Node, Supply, lacking, less
+from instard.scheduler.supply import Node, Supply, lacking, less, more
 
 _CLAIMANTS_NAMED = 16
 _REHEARSALS = 3
@@ -50,27 +52,37 @@ def plan(line: Line, node: Node, rules: Rules, limit: int) -> Plan:
     """It stops at `limit` starts."""
     result = _without_preemption(line, node, rules, limit)
     if result.first and rules.may_preempt():
-        result.victims = _victims(line, node, rules, result.starts)
+        result.victims = _victims(line, node, rules, result)
     if result.victims:  # Those that pass could take the room that is being made. The next plan knows of that.
         result.starts = [number for number in result.starts if number not in result.backfilled]
     return result
 
 
 def _without_preemption(line: Line, node: Node, rules: Rules, limit: int) -> Plan:
-    planning = _Planning(node, rules, limit)
-    planning.start_in_order(line)
+    planning = _Planning(line, node, rules, limit)
+    planning.start_in_order()
     if rules.backfill:
-        planning.backfill(line)
+        planning.backfill()
     return planning.plan
 
 
-def _victims(line: Line, node: Node, rules: Rules, starts: list[int]) -> dict[str, int]:
+def _victims(line: Line, node: Node, rules: Rules, plan: Plan) -> dict[str, int]:
+    choices = preemption.choose(line, node, rules.ranks(), plan.starts, spared=())
+    if (victims := _rehearse(line, node, rules, choices)) or not choices:
+        return victims
+    # A victim's end lifts its user's cap, so a job of that user's may take the room. Another user's victim may do.
+    priority = choices[0].entry.priority
+    spared = {each.entry.uid for each in plan.blocked.values() if each.by_cap and each.entry.priority >= priority}
+    choices = preemption.choose(line, node, rules.ranks(), plan.starts, spared) if spared else []
+    return _rehearse(line, node, rules, choices)
+
+
+def _rehearse(line: Line, node: Node, rules: Rules, choices: list[preemption.Choice]) -> dict[str, int]:
     """A choice stands only if its job starts in the plan for when the victims have left, as caps change too."""
-    choices = preemption.choose(line, node, rules.ranks(), starts)
     for _ in range(_REHEARSALS if choices else 0):
-        victims = {id: choice.number for choice in choices for id in choice.victims}
+        victims = {id: choice.entry.number for choice in choices for id in choice.victims}
         then = Counter(_without_preemption(line, node.without(victims), rules, preemption.JOBS).starts)
-        sound = [choice for choice in choices if then[choice.number] >= choice.starts]
+        sound = [choice for choice in choices if then[choice.entry.number] >= choice.starts]
         if len(sound) == len(choices):
             return victims
         choices = sound
@@ -78,8 +90,9 @@ def _victims(line: Line, node: Node, rules: Rules, starts: list[int]) -> dict[st
 
 
 class _Planning:
-    def __init__(self, node: Node, rules: Rules, limit: int) -> None:
+    def __init__(self, line: Line, node: Node, rules: Rules, limit: int) -> None:
         self.plan = Plan()
+        self._line = line
         self._node = node
         self._rules = rules
         self._limit = limit
@@ -88,22 +101,22 @@ class _Planning:
         self._caps: dict[int, Supply] = {}
         self._taken: dict[int, int] = {}
         self._claimants: list[int] = []
-        self._unwanted = node.free  # What is free, and needed by no job that waits.
+        self._wanted: dict[int, Amounts] = {}  # By the jobs that wait ahead of each priority.
 
-    def start_in_order(self, line: Line) -> None:
-        walk = Walk(map(line.in_order, line.lanes()), self._ranks, taken=self._taken)
+    def start_in_order(self) -> None:
+        walk = Walk(map(self._line.in_order, self._line.lanes()), self._ranks, taken=self._taken)
         while (entry := walk.peek()) and len(self.plan.starts) < self._limit:
             if blocked := self._try(entry, walk):
                 self.plan.blocked[entry.lane] = blocked
                 self._claim(blocked)
 
-    def backfill(self, line: Line) -> None:
+    def backfill(self) -> None:
         lanes, free = self.plan.blocked, self._supply.free
         if not lanes or free["slots"] <= 0 or len(self.plan.starts) == self._limit:
             return
         least, most = _SHAPES_PER_LANE
         depth = min(max(_SHAPES // len(lanes), least), most)
-        shapes = [shape for lane in lanes for shape in line.by_shape(lane, free, depth)]
+        shapes = [shape for lane in lanes for shape in self._line.by_shape(lane, free, depth)]
         walk = Walk(shapes, self._ranks, shortest_first=True, taken=self._taken)
         while (entry := walk.peek()) and len(self.plan.starts) < self._limit:
             self._try(entry, walk)
@@ -119,7 +132,6 @@ class _Planning:
         occupant = Occupant(str(entry.number), entry.uid, entry.needs, ends)
         caps.take(occupant)
         self._supply.take(occupant)
-        self._unwanted = less(self._unwanted, entry.needs)
         walk.take()
         self.plan.starts.append(entry.number)
         if self._claimants:
@@ -132,8 +144,21 @@ class _Planning:
         resource = self._supply.refuses(entry.needs, ends)
         # While room is being made, a preempted job must not slip back into what it has just left.
         if not resource and self.plan.first and entry.priority < self.plan.first.priority and self._is_room_coming:
-            resource = next(iter(lacking(entry.needs, self._unwanted)), None)
+            unwanted = less(self._supply.free, self._wanted_above(entry.priority))
+            resource = next(iter(lacking(entry.needs, unwanted)), None)
         return Blocked(entry, resource, by_cap=False) if resource else None
+
+    def _wanted_above(self, priority: int) -> Amounts:
+        """By as many jobs as one plan may preempt for. All of a higher priority have been tried by now."""
+        if priority not in self._wanted:
+            wanted = dict.fromkeys(self._node.total, 0)
+            lanes = [lane for lane, blocked in self.plan.blocked.items() if not blocked.by_cap]
+            for lane in lanes:
+                ahead = itertools.takewhile(lambda each: each.priority > priority, self._line.in_order(lane))
+                tasks = (each.needs for each in ahead for _ in range(each.quota - self._taken.get(each.number, 0)))
+                wanted = functools.reduce(more, itertools.islice(tasks, preemption.JOBS), wanted)
+            self._wanted[priority] = wanted
+        return self._wanted[priority]
 
     @functools.cached_property
     def _is_room_coming(self) -> bool:
@@ -143,7 +168,6 @@ class _Planning:
         entry, caps = blocked.entry, self._caps[blocked.entry.uid]
         if not blocked.by_cap:
             self.plan.first = self.plan.first or entry
-            self._unwanted = less(self._unwanted, entry.needs)
         if not self._rules.backfill:
             for supply in (caps,) if blocked.by_cap else (caps, self._supply):
                 supply.claim_outright(entry)

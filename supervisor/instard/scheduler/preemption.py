@@ -1,8 +1,9 @@
 """Which preemptible jobs must stop for those of higher priority. It has no I/O."""
 
 import functools
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from msgspec import Struct
 
@@ -18,19 +19,22 @@ _TRIES = 5000
 
 
 class Choice(Struct):
-    number: int  # Of the job or the array that gets the room,
+    entry: Entry  # The job or the array that gets the room,
     starts: int  # and how many starts it is then to have.
     victims: list[str]
 
 
-def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int]) -> list[Choice]:
-    """Those in `starts` need no victim.
+def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int], spared: Container[int]) -> list[Choice]:
+    """Those in `starts` need no victim, and the jobs of `spared` users are none.
 
     The room of jobs that are ending counts as free, and what an earlier job waits to use as taken.
     """
     occupants, room = node.supply().as_it_is()
     # The cheapest loss comes first: the lowest priority, and then the least work done.
-    candidates = sorted((each for each in occupants if each.is_preemptible), key=lambda c: (c.priority, -c.started))
+    candidates = [each for each in occupants if each.is_preemptible and each.uid not in spared]
+    candidates.sort(key=lambda each: (each.priority, -each.started))
+    # A victim goes back into the line. Those who may be behind it then must wait for the plan that sees it there.
+    returning = max((each.priority for each in occupants if each.comes_back), default=-math.inf)
     for each in occupants:
         room = more(room, each.needs) if each.is_leaving else room
     choices, caps, in_vain = list[Choice](), dict[int, Amounts](), set[str]()
@@ -38,7 +42,9 @@ def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int]) -> list[
     walk, effort = Walk(map(line.in_order, line.lanes()), ranks), _EFFORT
     for _ in range(JOBS):
         entry = walk.peek()
-        if entry is None or not candidates or entry.priority <= candidates[0].priority or (choices and effort < 0):
+        if entry is None or not candidates or (choices and effort < 0):
+            break
+        if entry.priority <= max(candidates[0].priority, returning):
             break
         if entry.uid not in caps:
             caps[entry.uid] = node.caps(entry.uid)[1]
@@ -62,7 +68,8 @@ def choose(line: Line, node: Node, ranks: Ranks, starts: Sequence[int]) -> list[
         else:
             walk.take()
         if chosen:
-            choices.append(Choice(entry.number, served[entry.number], [each.id for each in chosen]))
+            choices.append(Choice(entry, served[entry.number], [each.id for each in chosen]))
+            returning = max(returning, *(each.priority for each in chosen))
             gone = set(choices[-1].victims)
             candidates = [each for each in candidates if each.id not in gone]
             room = functools.reduce(more, (each.needs for each in chosen), room)
