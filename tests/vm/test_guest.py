@@ -56,10 +56,10 @@ def make_share(share):
     shutil.copy(Path(__file__).with_name("guest.sh"), share)
 
 
-@pytest.mark.timeout(2400)
+@pytest.mark.timeout(3600)
 def test_in_the_guest(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("VM_SUITE", "trixie")
-    monkeypatch.setenv("VM_TIMEOUT", "1800")  # Against a hang. Emulation takes 5 to 14 minutes, by the host.
+    monkeypatch.setenv("VM_TIMEOUT", "3000")  # Against a hang. Emulation takes 5 to 26 minutes, by the host.
     monkeypatch.setenv("VM_MEMORY", "1536")
     subprocess.run([VM, "build"], check=True)
     make_share(tmp_path)
