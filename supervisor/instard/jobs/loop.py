@@ -12,7 +12,7 @@ from instard.jobs import repair, salvage
 from instard.jobs.changes import Jobs
 from instard.logs.log import Log
 from instard.model import events, ids, stopping
-from instard.model.clock import AT_ONCE, Now
+from instard.model.clock import AT_ONCE, DATE_CHECK_SECONDS, Now
 from instard.model.effects import KillHook
 from instard.model.events import Report
 from instard.model.job import Record
@@ -29,7 +29,6 @@ _BATCH = 16
 _ATTACH_SECONDS = 0.1  # For the jobs that ended while no daemon followed the keeper. The rest take their turns.
 _FULL_DISK_SECONDS = 2.0
 _HOOK_MESSAGE_BYTES = 1000
-_CLOCK_SECONDS = 10.0  # How long a change of the date can go unnoticed.
 _NO_EPOCH = "", 0.0
 
 
@@ -124,7 +123,7 @@ class JobLoop(Worker, Listener):
         ticked, share = 0, Slice()
         for id, wake in self._store.jobs.earliest(_BATCH + 1):
             if wake > now or ticked == _BATCH or (ticked and share.is_over()):
-                self.alarm.set(min(wake, now + _CLOCK_SECONDS))
+                self.alarm.set(min(wake, now + DATE_CHECK_SECONDS))
             elif record := self._store.jobs.get(id):
                 self._jobs.apply(record, events.Tick())
                 if record.job.array and record.stop and not record.is_finished:

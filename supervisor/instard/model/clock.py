@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 AT_ONCE = 0.0  # As a time to wake.
+DATE_CHECK_SECONDS = 10.0  # How long a change of the date can go unnoticed.
 
 
 class Now(Struct, frozen=True):

@@ -13,6 +13,7 @@ from instard.model.line import Entry
 from instard.rpc.calls import Steps
 from instard.runner import clock
 from instard.scheduler import forecast
+from instard.scheduler.order import Ranks
 from instard.scheduler.planner import Blocked, Plan
 from instard.scheduler.queue import CAP_KEYS, Queue, uid_of
 from instard.store import Store
@@ -24,7 +25,6 @@ class Outlook:
     def __init__(self, store: Store, queue: Queue) -> None:
         self._store = store
         self._queue = queue
-        self._ranks = queue.ranks()
         self._starts: dict[int, float] = {}
         self._counted: dict[tuple[int, float], tuple[float, int]] = {}  # For a priority and a rank: a turn's position.
 
@@ -95,6 +95,10 @@ class Outlook:
     @functools.cached_property
     def _free(self) -> dict[str, int]:
         return self._queue.free()
+
+    @functools.cached_property
+    def _ranks(self) -> Ranks:
+        return self._queue.ranks()
 
     @functools.cached_property
     def _lanes(self) -> dict[str, float]:

@@ -13,6 +13,7 @@ from instard.config import model
 from instard.jobs import retention
 from instard.jobs.changes import Jobs
 from instard.model import timetable
+from instard.model.clock import DATE_CHECK_SECONDS
 from instard.model.events import AskStop, Refuse
 from instard.model.job import Record
 from instard.model.timetable import Timetable
@@ -25,7 +26,6 @@ from instard.worker import Alarm, Slice, Worker
 
 log = logging.getLogger(__name__)
 
-_CLOCK_SECONDS = 10.0  # How long a change of the date can go unnoticed.
 _RETRY_SECONDS = 0.1
 _JOBS_KEPT = 100  # Of each schedule, so that a frequent one pushes out nobody's jobs.
 
@@ -83,7 +83,7 @@ class Schedules(Worker):
         for name, planned in self.planned.items():
             since, until = self._quiet.get(name, (math.inf, 0))
             if since <= now.wall < until:
-                self.alarm.set(now.mono + min(until - now.wall, _CLOCK_SECONDS))
+                self.alarm.set(now.mono + min(until - now.wall, DATE_CHECK_SECONDS))
             elif self._review(planned) and share.is_over():
                 self.alarm.ring()
                 return

@@ -203,6 +203,7 @@ CREATE TABLE IF NOT EXISTS ledger (
     oom_kills INTEGER
 );
 
+-- One more column of the ledger. Each exit is timed by itself, so the time and the user name one run.
 CREATE TABLE IF NOT EXISTS ledger_gpus (
     finished_at REAL NOT NULL,
     uid INTEGER NOT NULL,
