@@ -210,6 +210,7 @@ class RealSlurm:
         self._spawn(CACHE / "usr/sbin/munged", "--foreground", "--force", *options)
 
         database = ["--no-defaults", f"--basedir={CACHE}/usr", f"--datadir={self.dir}/database"]
+        database.append(f"--tmpdir={self.dir}")  # At its start, MariaDB deletes the files of any other that it finds.
         database.append("--innodb-flush-log-at-trx-commit=0")
         accounts = ["--auth-root-authentication-method=normal", "--skip-test-db"]
         made = self.run(CACHE / "usr/bin/mariadb-install-db", *database, *accounts)
