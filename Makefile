@@ -2,27 +2,38 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+TOOLS_VENV ?= .venv-tools
+TOOLS_READY := $(TOOLS_VENV)/.ready
 
-PYTEST := $(BIN)/pytest -n 3 --dist loadgroup --ignore tests/vm
+APART := --ignore tests/vm --ignore tests/tools
+PYTEST := $(BIN)/pytest -n 3 --dist loadgroup $(APART)
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: diagrams soak test test-fast test-long test-vm vm-image lint format demo bench interface lock clean
+.PHONY: diagrams soak test test-fast test-long test-tools test-vm vm-image slurm-fixtures
+.PHONY: lint format demo bench interface lock clean
 
 test: $(READY)
 	$(PYTEST) -m 'not long'
 
 test-fast: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup --quiet --ignore tests/vm -m 'not long and not daemon'
+	$(BIN)/pytest -n 2 --dist loadgroup --quiet $(APART) -m 'not long and not daemon'
 
 test-long: $(READY)
 	$(PYTEST) -m long
+
+# SLURM=real runs the same workflows on Debian's Slurm, which needs root.
+test-tools: $(READY) $(TOOLS_READY)
+	INSTAR_TEST_TOOLS=$(TOOLS_VENV) INSTAR_TEST_SLURM=$(SLURM) $(BIN)/pytest -n 4 --dist loadgroup tests/tools
 
 test-vm: $(READY)
 	$(BIN)/pytest tests/vm
 
 vm-image:
 	VM_SUITE=trixie tests/vm/vm build
+
+slurm-fixtures: $(READY)
+	$(BIN)/python -m tests.slurm.record
 
 soak: $(READY)
 	$(BIN)/python -m tests.support.soak $(SOAK)
@@ -54,13 +65,21 @@ diagrams: $(READY)
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--group dev pyproject.toml --output-file requirements-dev.txt
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		tests/tools/requirements.in --output-file tests/tools/requirements.txt
 
 clean:
-	rm -rf $(VENV) dist .hypothesis .*_cache
+	rm -rf $(VENV) $(TOOLS_VENV) dist .hypothesis .*_cache
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "instar needs Python 3.11 or newer: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation --editable .
+	touch $@
+
+# The tools import a small part of what they install, so compiling all of it would be wasted.
+$(TOOLS_READY): tests/tools/requirements.txt | $(READY)
+	$(PYTHON) -m venv --clear --without-pip $(TOOLS_VENV)
+	$(BIN)/pip --python $(TOOLS_VENV) install --quiet --disable-pip-version-check --no-deps --no-compile --requirement $<
 	touch $@
