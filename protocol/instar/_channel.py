@@ -44,6 +44,10 @@ class Channel(Link):
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
 
+    def expect_daemon(self) -> None:
+        """Even a first call then waits for one that is away."""
+        self._seen_daemon = True
+
     def another(self) -> Channel:
         """To the same daemon, for another thread."""
         other = Channel(self._place, self.patience)

@@ -102,6 +102,10 @@ class AsyncClient:
         after_fail: Many[str] | None = None,
         sweep: Mapping[str, Sequence[Argument | float]] | None = None,
         each: Many[Argument] | Many[float] | None = None,
+        run_env: Environment | None = None,
+        make_folders: bool | None = None,
+        numbered: bool | None = None,
+        share: m.Share | Mapping[str, object] | None = None,
         priority: int | None = None,
         time_seconds: float | None = None,
         unlimited_time: bool | None = None,
@@ -148,7 +152,7 @@ class AsyncClient:
             retries: Run it again up to this many times, after failed, oom or lost.
             retry_delay_seconds: How long to wait before each retry.
             preemptible: Let a job of higher priority stop it. It goes back to the queue, at no cost in retries.
-            warn_to: Who gets `warn_signal`: its main process, all of its processes, or the main process of each step.
+            warn_to: Who gets `warn_signal`: its main process, all of its processes, or those of its steps.
             begin_at: Start no sooner than this Unix time.
             begin_seconds: Start no sooner than this long from now.
             hold: Keep it from starting until `unhold`.
@@ -156,6 +160,11 @@ class AsyncClient:
             sweep: Run a task for each combination of these values. It gets {NAME} in the command, and the variable
                 NAME.
             each: Run a task for each of these items. It gets {} in the command, and the variable INSTAR_ITEM.
+            run_env: Variables for each run to fill in, as in "%{index}". One that comes out empty is unset. They
+                outlive the job, so they are no place for secrets.
+            make_folders: Make the folders of `output` and `error` if they are missing.
+            numbered: Set a job number aside for each task of the array: those after its own, and its own for the last.
+            share: For a step: wait until its job's other steps leave this much, and book it.
             priority: Higher starts first. Only admins raise it.
             time_seconds: End the job once it has run this long.
             unlimited_time: Have no time limit, whatever the node's default.
@@ -188,6 +197,7 @@ class AsyncClient:
         name: str | None = None,
         ids: Many[str] | None = None,
         controllable: bool | None = None,
+        since_at: float | None = None,
         **unchecked: Unpack[NoOthers],
     ) -> m.JobPage:
         """One page of jobs, oldest first. `iter_jobs` goes through all pages.
@@ -203,6 +213,7 @@ class AsyncClient:
             name: Only jobs of this name.
             ids: Only these, in this order, finished or not. "12_[3-7]" stands for those tasks, started or not.
             controllable: Only jobs that the caller may cancel.
+            since_at: Of the finished jobs, only those that ended at this Unix time or later.
         """
         return parse(await self.call("ListJobs", **wire(m.ListJobsRequest, locals())), m.JobPage)
 
@@ -218,6 +229,7 @@ class AsyncClient:
         name: str | None = None,
         ids: Many[str] | None = None,
         controllable: bool | None = None,
+        since_at: float | None = None,
     ) -> AsyncGenerator[m.Job, None]:
         """Each job once, oldest first, as it was when its page was fetched. Those added meanwhile come last.
 
@@ -231,6 +243,7 @@ class AsyncClient:
             name: Only jobs of this name.
             ids: Only these, in this order, finished or not. "12_[3-7]" stands for those tasks, started or not.
             controllable: Only jobs that the caller may cancel.
+            since_at: Of the finished jobs, only those that ended at this Unix time or later.
         """
         parameters = wire(m.ListJobsRequest, locals(), limit=page_size, after=None)
         while True:
@@ -397,6 +410,7 @@ class AsyncClient:
         id: str,
         *,
         array_limit: int | None = None,
+        name: str | None = None,
         priority: int | None = None,
         time_seconds: float | None = None,
         unlimited_time: bool | None = None,
@@ -411,6 +425,7 @@ class AsyncClient:
 
         Args:
             array_limit: How many tasks of an array run at once. A lower number stops none.
+            name: Another name.
             priority: Higher starts first. Only admins raise it.
             time_seconds: End the job once it has run this long.
             unlimited_time: Have no time limit, whatever the node's default.

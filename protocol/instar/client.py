@@ -99,6 +99,10 @@ class Client:
         after_fail: Many[str] | None = None,
         sweep: Mapping[str, Sequence[Argument | float]] | None = None,
         each: Many[Argument] | Many[float] | None = None,
+        run_env: Environment | None = None,
+        make_folders: bool | None = None,
+        numbered: bool | None = None,
+        share: m.Share | Mapping[str, object] | None = None,
         priority: int | None = None,
         time_seconds: float | None = None,
         unlimited_time: bool | None = None,
@@ -145,7 +149,7 @@ class Client:
             retries: Run it again up to this many times, after failed, oom or lost.
             retry_delay_seconds: How long to wait before each retry.
             preemptible: Let a job of higher priority stop it. It goes back to the queue, at no cost in retries.
-            warn_to: Who gets `warn_signal`: its main process, all of its processes, or the main process of each step.
+            warn_to: Who gets `warn_signal`: its main process, all of its processes, or those of its steps.
             begin_at: Start no sooner than this Unix time.
             begin_seconds: Start no sooner than this long from now.
             hold: Keep it from starting until `unhold`.
@@ -153,6 +157,11 @@ class Client:
             sweep: Run a task for each combination of these values. It gets {NAME} in the command, and the variable
                 NAME.
             each: Run a task for each of these items. It gets {} in the command, and the variable INSTAR_ITEM.
+            run_env: Variables for each run to fill in, as in "%{index}". One that comes out empty is unset. They
+                outlive the job, so they are no place for secrets.
+            make_folders: Make the folders of `output` and `error` if they are missing.
+            numbered: Set a job number aside for each task of the array: those after its own, and its own for the last.
+            share: For a step: wait until its job's other steps leave this much, and book it.
             priority: Higher starts first. Only admins raise it.
             time_seconds: End the job once it has run this long.
             unlimited_time: Have no time limit, whatever the node's default.
@@ -185,6 +194,7 @@ class Client:
         name: str | None = None,
         ids: Many[str] | None = None,
         controllable: bool | None = None,
+        since_at: float | None = None,
         **unchecked: Unpack[NoOthers],
     ) -> m.JobPage:
         """One page of jobs, oldest first. `iter_jobs` goes through all pages.
@@ -200,6 +210,7 @@ class Client:
             name: Only jobs of this name.
             ids: Only these, in this order, finished or not. "12_[3-7]" stands for those tasks, started or not.
             controllable: Only jobs that the caller may cancel.
+            since_at: Of the finished jobs, only those that ended at this Unix time or later.
         """
         return parse(self.call("ListJobs", **wire(m.ListJobsRequest, locals())), m.JobPage)
 
@@ -215,6 +226,7 @@ class Client:
         name: str | None = None,
         ids: Many[str] | None = None,
         controllable: bool | None = None,
+        since_at: float | None = None,
     ) -> Generator[m.Job, None, None]:
         """Each job once, oldest first, as it was when its page was fetched. Those added meanwhile come last.
 
@@ -228,6 +240,7 @@ class Client:
             name: Only jobs of this name.
             ids: Only these, in this order, finished or not. "12_[3-7]" stands for those tasks, started or not.
             controllable: Only jobs that the caller may cancel.
+            since_at: Of the finished jobs, only those that ended at this Unix time or later.
         """
         parameters = wire(m.ListJobsRequest, locals(), limit=page_size, after=None)
         while True:
@@ -393,6 +406,7 @@ class Client:
         id: str,
         *,
         array_limit: int | None = None,
+        name: str | None = None,
         priority: int | None = None,
         time_seconds: float | None = None,
         unlimited_time: bool | None = None,
@@ -407,6 +421,7 @@ class Client:
 
         Args:
             array_limit: How many tasks of an array run at once. A lower number stops none.
+            name: Another name.
             priority: Higher starts first. Only admins raise it.
             time_seconds: End the job once it has run this long.
             unlimited_time: Have no time limit, whatever the node's default.

@@ -66,12 +66,23 @@ class Limits(Reply):
 
 
 class ArraySummary(Reply):
-    """limit tasks run at once. counts has the tasks by state; running includes starting and stopping."""
+    """limit tasks run at once. counts has the tasks by state; running includes starting and stopping. GetJob and
+    ListJobs give reached: how many of the indices, in their order, have had their turn."""
 
     indices: str
     limit: int
     tasks: int
     counts: dict[str, int]
+    numbered: bool = False
+    reached: int | None = None
+
+
+class StepShare(Reply):
+    """What a step has of its job. gpuPositions count from 0 among the job's GPUs."""
+
+    cpus: float
+    memory_bytes: int
+    gpu_positions: list[int]
 
 
 class HookResult(Reply):
@@ -95,7 +106,9 @@ class Job(Reply):
 
     run counts from 1, and the process, the exit and the usage are that run's. A job that waits only for room has a
     position in the queue, from 1. expectedStartAt follows from the time limits, and is null where those do not tell.
-    With script, command starts with the script's name. variables has a task's values from sweep and each."""
+    With script, command starts with the script's name. variables has a task's values from sweep and each.
+
+    number is that of a task of a numbered array. GetJob and ListJobs give steps: how many it has had, from ID.1 on."""
 
     id: str
     name: str
@@ -154,6 +167,9 @@ class Job(Reply):
     terminal: bool = False
     variables: dict[str, str] = {}
     schedule: str | None = None
+    number: int | None = None
+    steps: int | None = None
+    share: StepShare | None = None
 
 
 class Schedule(Reply):
@@ -287,7 +303,7 @@ class Resources(Reply):
 class Status(Reply):
     """jobs counts those not yet pruned, by state. drained says who drained the node and why, or is null.
     problems says in plain words what delays or refuses work just now. frontIsOld means that the front does not run
-    the daemon's code."""
+    the daemon's code. The default and the maximum of a job's time are null if they are unlimited."""
 
     generation: int
     pid: int
@@ -305,6 +321,8 @@ class Status(Reply):
     drained: str | None = None
     problems: list[str] = []
     front_is_old: bool = False
+    default_time_seconds: float | None = None
+    max_time_seconds: float | None = None
 
 
 class Nothing(Request):
@@ -341,6 +359,14 @@ class Part(Request):
 
     nodes: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.:@,-]+\Z", max_length=100_000)]
     hold_seconds: Annotated[float, Meta(gt=0, le=3600)] = 60.0
+
+
+class Share(Request):
+    """What a step books of its job. It is held to the job's limits alone."""
+
+    cpus: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    memory_bytes: _Count = 0
+    gpus: _Gpus = 0
 
 
 class Axis(Request):
@@ -423,7 +449,7 @@ class SubmitRequest(LimitsRequest):
     preemptible: bool = False
     """Let a job of higher priority stop it. It goes back to the queue, at no cost in retries."""
     warn_to: Literal["main", "all", "steps"] = "main"
-    """Who gets `warn_signal`: its main process, all of its processes, or the main process of each step."""
+    """Who gets `warn_signal`: its main process, all of its processes, or those of its steps."""
     begin_at: _Moment | None = None
     """Start no sooner than this Unix time."""
     begin_seconds: _Seconds | None = None
@@ -436,6 +462,15 @@ class SubmitRequest(LimitsRequest):
     """Run a task for each combination of these values. It gets {NAME} in the command, and the variable NAME."""
     each: list[_Value] | None = None
     """Run a task for each of these items. It gets {} in the command, and the variable INSTAR_ITEM."""
+    run_env: dict[_Text, _Text] = {}
+    """Variables for each run to fill in, as in "%{index}". One that comes out empty is unset. They outlive the job,
+    so they are no place for secrets."""
+    make_folders: bool = False
+    """Make the folders of `output` and `error` if they are missing."""
+    numbered: bool = False
+    """Set a job number aside for each task of the array: those after its own, and its own for the last."""
+    share: Share | None = None
+    """For a step: wait until its job's other steps leave this much, and book it."""
 
 
 class RerunRequest(LimitsRequest):
@@ -548,6 +583,8 @@ class ListJobsRequest(Request):
     """Only these, in this order, finished or not. "12_[3-7]" stands for those tasks, started or not."""
     controllable: bool = False
     """Only jobs that the caller may cancel."""
+    since_at: _Moment | None = None
+    """Of the finished jobs, only those that ended at this Unix time or later."""
 
 
 class Runs(Reply):
@@ -615,6 +652,8 @@ class UpdateRequest(LimitsRequest):
     id: _Name
     array_limit: Annotated[int, Meta(ge=1, le=9_999_999)] | None = None
     """How many tasks of an array run at once. A lower number stops none."""
+    name: _Name | None = None
+    """Another name."""
 
 
 class PruneRequest(Request):

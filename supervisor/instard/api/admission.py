@@ -11,7 +11,7 @@ from instard.backend import Support
 from instard.config.model import JobLimits, Jobs
 from instard.errors import refusal
 from instard.gpus.pool import without_selectors
-from instard.model import sweeps
+from instard.model import placeholders, sweeps
 from instard.model.job import Spec
 from instard.rpc.access import Caller, uid_named, user_name
 from instard.runner import limits
@@ -86,8 +86,14 @@ def admit(request: SubmitRequest, caller: Caller, config: Jobs, support: Support
     is_array = request.array is not None or request.sweep or request.each is not None
     if is_array and (is_attached or request.now):
         raise refusal("InvalidRequest", "an array cannot be attached or start --now; submit it, then wait for it")
-    if is_array and any(_tasks_would_clash(path) for path in (job.output, job.error) if path):
-        raise refusal("InvalidRequest", "the tasks would overwrite each other's output; put %a in its name")
+    if request.numbered and not is_array:
+        raise refusal("InvalidRequest", "numbered is for the tasks of an array")
+    if request.share:
+        raise refusal("InvalidRequest", "a share is a step's part of its job, so it needs inJob")
+    if is_array and not request.append and any(_tasks_would_clash(path) for path in (job.output, job.error) if path):
+        raise refusal(
+            "InvalidRequest", "the tasks would overwrite each other's output; put %a in its name, or --append"
+        )
     if request.now and (request.after_any or request.after_ok or request.after_fail):
         raise refusal("InvalidRequest", "a job cannot both start --now and wait for another")
     job.priority, job.gpus = request.priority or 0, request.gpus or 0
@@ -143,7 +149,7 @@ def admit_step(request: SubmitRequest, caller: Caller, parent: Job) -> tuple[Job
             raise refusal("InvalidRequest", f"a step has its job's user, limits and turn, so it takes no {option}")
     _refuse_queue_options(request, "a step starts at once and runs once")
     job, spec = _admit(request, caller, parent.uid)
-    job.run, job.variables = parent.run, parent.variables
+    job.run, job.variables, job.number = parent.run, parent.variables, parent.number
     job.parent, job.time_seconds = parent.id, limits.amend(Limits(), None, request, JobLimits())[1]
     _check_warning(job)
     return job, spec
@@ -184,6 +190,7 @@ def _admit(request: SubmitRequest, caller: Caller, uid: int) -> tuple[Job, Spec]
     spec = Spec(inherited | request.env, request.umask, request.nice, request.stdin, terminal, request.attached)
     spec.shell_managed = [name for name in _SHELL_MANAGED if name in inherited and name not in request.env]
     spec.chosen_env, spec.chosen_rlimits = list(request.env), request.rlimits
+    spec.run_env, spec.makes_folders = request.run_env, request.make_folders
     if job.output or job.error:
         spec.patterns = job.output, job.error
     if request.script is not None:
@@ -193,8 +200,7 @@ def _admit(request: SubmitRequest, caller: Caller, uid: int) -> tuple[Job, Spec]
 
 def _tasks_would_clash(pattern: str) -> bool:
     path = os.path.normpath(pattern)
-    differs_by_task = any("%a" in piece or "%j" in piece for piece in path.split("%%"))
-    return not differs_by_task and not _SHAREABLE.fullmatch(path)
+    return not placeholders.differs_by_task(path) and not _SHAREABLE.fullmatch(path)
 
 
 def _check_warning(job: Job) -> None:
@@ -210,7 +216,7 @@ def _check_warning(job: Job) -> None:
 
 
 def _check_text(request: SubmitRequest) -> None:
-    env = request.base_env | request.env
+    env = request.base_env | request.env | request.run_env
     paths = [path for path in (request.cwd, request.output, request.error) if path is not None]
     swept = [value for values in (request.each or [], *(axis.values for axis in request.sweep)) for value in values]
     # There can be 500,000 of them, so they are joined, by a character that is no part of an escape.

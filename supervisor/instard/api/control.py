@@ -118,6 +118,8 @@ class Control:
             raise refusal("InvalidRequest", f"a step has the limits of its job; update {job.parent}")
         if seconds is not None and seconds <= (job.warn_seconds or 0):
             raise refusal("InvalidRequest", f"job {job.id} is to be warned earlier than that before its limit")
+        if request.name and job.nodes:
+            raise refusal("InvalidRequest", f"job {job.id} is known by its name on other nodes, so it keeps that")
         if request.array_limit and not job.array:
             raise refusal("InvalidRequest", f"job {job.id} is no array, so it has no number of tasks at once")
         extra_seconds = (seconds or math.inf) - job.time_seconds if job.time_seconds else 0
@@ -126,7 +128,7 @@ class Control:
             raise refusal("CannotStart", f"job {job.id} cannot have more time: {why}, unless it is held")
         if wanted != job.limits:
             self._resize(record, wanted)
-        self._jobs.apply(record, Amend(wanted, seconds, priority, request.array_limit))
+        self._jobs.apply(record, Amend(wanted, seconds, priority, request.array_limit, request.name))
         return None
 
     def _resize(self, record: Record, wanted: m.Limits) -> None:

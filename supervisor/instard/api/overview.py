@@ -9,12 +9,14 @@ from msgspec import Struct
 
 from instar import __version__
 from instar import messages as m
+from instar._units import UNLIMITED
 from instard.api.doctor import absent_addresses, absent_devices, ailing_services, diagnose, enclosure
 from instard.api.health import PROBLEM_SECONDS, Health
 from instard.cgroups.trees import Trees
 from instard.config.model import Config
 from instard.model.amounts import Amounts
 from instard.rpc.calls import Call, Wait
+from instard.runner import limits
 from instard.runner.keeper import Keeper
 from instard.scheduler.queue import Queue
 from instard.schedules.loop import Schedules
@@ -54,7 +56,10 @@ class Overview:
 
     def status(self, call: Call, request: m.Nothing) -> m.Status:
         keeper, tree, counts = self._keeper.info, self._trees.current, self._store.bookings.counts()
+        jobs = self._about.config.jobs
         return m.Status(
+            default_time_seconds=limits.initial(jobs)[1],
+            max_time_seconds=None if jobs.maxima.time == UNLIMITED else jobs.maxima.time,
             generation=self._store.history.generation(),
             pid=os.getpid(),
             front_pid=self._about.front_pid,

@@ -59,6 +59,9 @@ class Queries:
         is_idle_array = job.array and job.state == "running" and ("running" not in job.array.counts or job.held_by)
         if job.state == "queued" or is_idle_array:
             job.reason = outlook.reason(record if record.is_deferred else array or record)
+        job.steps = record.steps
+        if job.array:
+            job.array.reached = record.position
         if job.elapsed_seconds is None:
             job.elapsed_seconds = record.elapsed(clock.now())
         return self._store.jobs.started_member_ids(job.id) if job.array and not record.is_finished else []
@@ -94,7 +97,8 @@ class Queries:
         unfinished = sorted(states) if states <= set(m.ACTIVE_STATES) else []
         after, most = int(request.after or 0), _NAMED_PER_PAGE if request.ids else _SCANNED_PER_PAGE
         named = contextlib.nullcontext(selection.named(self._store, request.ids, after, tasks=request.tasks))
-        with named if request.ids else self._store.jobs.scan(after, unfinished, tasks=request.tasks) as found:
+        scan = self._store.jobs.scan(after, unfinished, tasks=request.tasks, since=request.since_at or 0)
+        with named if request.ids else scan as found:
             last = None
             for scanned, (seq, record, size) in enumerate(found):
                 if len(records) == request.limit or min(room, unscanned) <= 0 or scanned == most:
@@ -126,6 +130,8 @@ def _waits(record: Record) -> bool:
 
 def _is_wanted(job: m.Job, states: set[str], request: m.ListJobsRequest, caller: Caller) -> bool:
     if request.controllable and (job.service or not (caller.is_admin or job.uid == caller.uid)):
+        return False
+    if request.since_at and (job.finished_at or request.since_at) < request.since_at:
         return False
     is_theirs = request.user in (None, job.user, str(job.uid))
     is_so_called = request.name in (None, job.name) and request.labels.items() <= job.labels.items()

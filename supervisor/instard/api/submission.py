@@ -13,7 +13,7 @@ from instard.config.model import Config
 from instard.errors import refusal
 from instard.jobs.changes import Jobs
 from instard.jobs.room import Room
-from instard.model import arrays, sweeps
+from instard.model import arrays, placeholders, shares, sweeps
 from instard.model.clock import AT_ONCE
 from instard.model.job import Record, Run, Spec
 from instard.rpc.access import Caller
@@ -51,6 +51,8 @@ class Submission:
         if parent and Outlook(store, self._queue).is_about_to_run(parent):
             return Wait(topics.state_of(parent.job.id))
         record = self._add_step(request, call, parent) if parent else self._add_job(request, call)
+        if isinstance(record, Wait):
+            return record
         id = call.progress["id"] = record.job.id
         store.keys.record(caller.uid, "Submit", request.key, essence, id)
         return parts.when_held(store, id) if request.part else m.Submitted(id, inheritance.warnings(request, call))
@@ -68,6 +70,9 @@ class Submission:
         awaited = {*job.after_any, *job.after_ok, *job.after_fail}
         dependencies = outcomes(self._store, awaited) if awaited else {}
         job.id = str(self._store.jobs.next_number())
+        if job.array and request.numbered:
+            job.array.numbered = True
+            self._store.jobs.skip_numbers(int(job.id) + job.array.tasks - 1)
         record = Record(job, is_waiting=bool(dependencies), awaits_begin=job.begin_at is not None, has_sweep=bool(axes))
         record.wake = AT_ONCE if dependencies or record.awaits_begin else None
         record.held_by_admin = request.hold and call.caller.is_admin
@@ -105,7 +110,7 @@ class Submission:
             check_sweep(request, axes)
         return array
 
-    def _add_step(self, request: m.SubmitRequest, call: Call, parent: Record) -> Record:
+    def _add_step(self, request: m.SubmitRequest, call: Call, parent: Record) -> Record | Wait:
         id = parent.job.id
         if parent.kind in ("array", "step"):
             what = "an array" if parent.job.array else "a step"
@@ -113,6 +118,10 @@ class Submission:
         if parent.job.state != "running" or parent.suspension or parent.run.exit:
             raise refusal("WrongState", f"job {id} is {parent.job.state}, so it can take no step", id=id)
         job, spec = admit_step(request, call.caller, parent.job)
+        if request.share:
+            job.share = shares.take(request.share, parent.job, [step.job for step in self._store.jobs.steps(parent)])
+            if job.share is None:
+                return Wait(topics.steps_of(id))
         inheritance.inherit(spec, request, call, job.uid, self._config.jobs.rlimits)
         self._queue.require_room(job.uid, {"slots": 1})
         job.id = self._jobs.next_step_id(parent)
@@ -157,7 +166,9 @@ def _bars_downgrade(request: m.SubmitRequest) -> bool:
     runs_again = request.retries or request.preemptible
     has_values = request.sweep or request.each is not None
     starts_otherwise = request.rlimits or request.script is not None or request.append or request.warn_to != "main"
-    return bool(waits or runs_again or has_values or starts_otherwise)
+    fills_in = request.run_env or any(placeholders.has_named(path or "") for path in (request.output, request.error))
+    has_places = request.make_folders or request.numbered
+    return bool(waits or runs_again or has_values or starts_otherwise or fills_in or has_places)
 
 
 def _essence(request: m.SubmitRequest) -> m.SubmitRequest:

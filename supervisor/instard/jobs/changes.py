@@ -70,7 +70,7 @@ class Jobs:
     def add(self, record: Record, spec: Spec, *, starts_at_once: bool = False) -> None:
         """With `starts_at_once`, it is the caller's `Start` that saves the record."""
         job = record.job
-        record.is_plain = Recipe.of(spec) == Recipe()
+        record.is_plain, record.makes_folders = Recipe.of(spec) == Recipe(), spec.makes_folders
         spec_bytes = self._store.specs.put(record, spec)
         if not job.service:
             self._store.charges.add(record, spec_bytes)
@@ -239,6 +239,8 @@ class Jobs:
             store.after_commit(functools.partial(self._runner.launches.scripts.remove, record.job))
         if record.kind == "array":
             store.charges.settle(record)
+        if record.kind == "step":
+            store.announce(topics.steps_of(record.job.parent or ""))
         self._charge_log(record)
         if record.kind in ("job", "task", "instance"):  # An array's usage is its tasks', and a step's is its job's.
             self._account_for(record)

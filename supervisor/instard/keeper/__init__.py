@@ -48,6 +48,6 @@ From the keeper:
 PROTOCOL = 1
 # What a launch may ask for that the first release's keeper would ignore. PROTOCOL cannot say so: a daemon
 # refuses a keeper with a higher one.
-ABILITIES = ("rlimits", "runs", "append")
+ABILITIES = ("rlimits", "runs", "append", "folders")
 SOCKET_NAME = "keeper.sock"
 SHARED_MODULES = ("__init__", "frames", "linux", "stderr")

@@ -58,7 +58,7 @@ def become(gate: int, launch_file: int, cgroups: list[int], stdio: list[int]) ->
         program, user, (nice, nice_is_chosen, rlimits), place, take_terminal = marshal.loads(data)
         argv, env, names_itself = program
         uid, gid, groups, account = user
-        umask, cwd, follows_pwd, outputs, truncation = place
+        umask, cwd, follows_pwd, outputs, truncation, makes_folders = place
         passed = len(stdio)
         if passed > 3:
             # Our descriptors move above the numbers that `stdio` will take, or dup2 could overwrite one of them.
@@ -90,6 +90,8 @@ def become(gate: int, launch_file: int, cgroups: list[int], stdio: list[int]) ->
             env["OLDPWD"], env["PWD"] = env["PWD"], cwd
         for target, path, name in outputs:
             step, detail = "open", f"{path} for its {name}"
+            if makes_folders and path and not os.path.exists(os.path.dirname(path) or "."):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
             _redirect(path, target, truncation)
         # This is last, since a small limit on files or memory would fail the other steps.
         step, detail = "set", "its resource limits"

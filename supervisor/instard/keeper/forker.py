@@ -122,11 +122,12 @@ class Forker:
         outputs = [(target, launch[key], key) for target, key in ((1, "output"), (2, "error")) if launch[key]]
         if launch["error"] and launch["error"] in (launch["output"], "/dev/stdout"):
             outputs[-1] = (2, None, "error")
+        truncation = 0 if launch.get("append") else os.O_TRUNC
         return (
             (launch["argv"], env, "_" in in_step),
             (launch["uid"], launch.get("gid"), launch.get("groups"), account),
             (launch["nice"], not launch.get("nice_is_inherited"), rlimits.changes(launch, self._own_rlimits)),
-            (launch["umask"], launch["cwd"], "PWD" in in_step, outputs, 0 if launch.get("append") else os.O_TRUNC),
+            (launch["umask"], launch["cwd"], "PWD" in in_step, outputs, truncation, launch.get("folders")),
             termios.TIOCSCTTY if launch.get("terminal") else 0,
         )
 

@@ -54,6 +54,15 @@ def index_at(summary: ArraySummary, position: int) -> int:
     raise IndexError(position)
 
 
+def _position_of(summary: ArraySummary, index: int) -> int | None:
+    before = 0
+    for span in ranges(summary.indices):
+        if index in span:
+            return before + span.index(index)
+        before += len(span)
+    return None
+
+
 def indices_between(summary: ArraySummary, first: int, end: int) -> Iterator[int]:
     """Those at these positions."""
     for span in ranges(summary.indices):
@@ -64,7 +73,8 @@ def indices_between(summary: ArraySummary, first: int, end: int) -> Iterator[int
 def task_of(array: Record, index: int) -> Record | None:
     """A task that has no record of its own: queued, or cancelled with its array."""
     job = array.job
-    if job.array is None or not any(index in span for span in ranges(job.array.indices)):
+    position = _position_of(job.array, index) if job.array else None
+    if job.array is None or position is None:
         return None
     if array.is_finished and not array.stop:
         return None  # It has run, and is being pruned.
@@ -88,11 +98,12 @@ def task_of(array: Record, index: int) -> Record | None:
         signal=None,
         processes=None,
         held_by=None,
+        number=int(job.id) + (position + 1) % job.array.tasks if job.array.numbered else None,
     )
     if array.stop:
         move(task, "cancelled", array.stop.reason)
         task.finished_at = array.stop.at
-    return Record(task)
+    return Record(task, makes_folders=array.makes_folders)
 
 
 def take_next(array: Record) -> Record:

@@ -76,6 +76,7 @@ class Amend(Event, frozen=True):
     time_seconds: float | None
     priority: int
     array_limit: int | None = None
+    name: str | None = None
 
 
 class Suspend(Event, frozen=True):

@@ -44,6 +44,8 @@ class Spec(Struct, omit_defaults=True):
     chosen_rlimits: dict[str, str] = {}  # The job's have those of the config too, once it has started.
     chosen_env: list[str] = []  # The variables that were set for it, and not inherited.
     patterns: tuple[str | None, str | None] | None = None  # Its output and error, before %j and %a are filled in.
+    run_env: dict[str, str] = {}
+    makes_folders: bool = False
 
 
 class Recipe(Struct, omit_defaults=True):
@@ -57,6 +59,8 @@ class Recipe(Struct, omit_defaults=True):
     chosen_rlimits: dict[str, str] = {}
     chosen_env: list[str] = []
     patterns: tuple[str | None, str | None] | None = None
+    run_env: dict[str, str] = {}
+    makes_folders: bool = False
 
     @classmethod
     def of(cls, spec: Spec) -> "Recipe":
@@ -185,6 +189,7 @@ class Record(Struct, omit_defaults=True):
     ready_tasks: int = 0  # Of its tasks that are set back, those that wait only for room,
     deferred_tasks: int = 0  # and the others.
     has_sweep: bool = False
+    makes_folders: bool = False  # As in its spec. The model must know, as an older keeper cannot.
     is_plain: bool = False  # Its spec is known to have nothing that a rerun needs, beside the environment.
     worst: tuple[int, str, int | None, int | None] | None = None  # An array's first failure.
     began: tuple[str, float] | None = None  # The boot and the time in which an array's first task started.

@@ -98,6 +98,7 @@ def _nothing(transition: Transition, event: on.Event) -> None:
 def _amend(transition: Transition, event: on.Amend) -> None:
     job = transition.record.job
     job.limits, job.time_seconds, job.priority = event.limits, event.time_seconds, event.priority
+    job.name = event.name or job.name
     if job.array and event.array_limit:
         job.array = msgspec.structs.replace(job.array, limit=event.array_limit)
     transition.announce()

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from instard.keeper.child import CANNOT_RUN
-from instard.model import ending, events, hooks, stopping
+from instard.model import ending, events, hooks, placeholders, stopping
 from instard.model.effects import Adopt, CountLaunch, Launch
 from instard.model.job import Exit, Failure, Record
 from instard.model.outcome import was_halted
@@ -33,15 +33,10 @@ def start(transition: Transition, event: events.Start) -> None:
     job.limits.denied_devices = event.denied_devices
     job.rlimits = event.rlimits
     if run.number == 1 or record.kind == "step":  # A later run finds them filled in.
-        job.output = job.output and _fill(job.output, record)
-        job.error = job.error and _fill(job.error, record)
+        job.output = job.output and placeholders.fill_path(job.output, record)
+        job.error = job.error and placeholders.fill_path(job.error, record)
     if hooks.begin(transition, "prolog"):
         job.reason = "runs its prolog"
-
-
-def _fill(pattern: str, record: Record) -> str:
-    index = "" if record.job.array_index is None else str(record.job.array_index)
-    return "%".join(piece.replace("%j", record.job.id).replace("%a", index) for piece in pattern.split("%%"))
 
 
 def after_prolog(transition: Transition, veto: str | None) -> None:
@@ -85,6 +80,8 @@ def why_keeper_is_too_old(record: Record, abilities: Collection[str] | None) -> 
         return f"its rlimits need {_NEWER_KEEPER}"
     if (record.run.number > 1 or record.job.append) and "append" not in abilities:
         return f"appending, as a later run does, needs {_NEWER_KEEPER}"
+    if record.makes_folders and "folders" not in abilities:
+        return f"making the folders of its output needs {_NEWER_KEEPER}"
     return None
 
 

@@ -75,7 +75,7 @@ class Groups:
         targets = self._store.jobs.steps(record) if record.job.warn_to == "steps" else [record]
         for target in targets:
             with contextlib.suppress(OSError):  # It has changed to another user, or its cgroup has just gone.
-                self.signal(target, signum, everyone=record.job.warn_to == "all")
+                self.signal(target, signum, everyone=record.job.warn_to != "main")
 
     def terminate(self, record: Record) -> None:
         """Its steps are left out. They are stopped by themselves, and must not get SIGTERM twice."""

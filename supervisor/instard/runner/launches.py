@@ -14,7 +14,7 @@ from instard.errors import cause
 from instard.gpus.pool import GpuPool, without_selectors
 from instard.keeper.child import look_up, own_groups
 from instard.logs.log import PROXY_INDEX
-from instard.model import ids
+from instard.model import ids, placeholders
 from instard.model.job import Chain, Record, Spec
 from instard.model.starting import why_keeper_is_too_old
 from instard.runner import limits, rlimits
@@ -80,6 +80,7 @@ class Launches:
             "output": job.output and _native(job.output),
             "error": job.error and _native(job.error),
             "append": job.append or (run.number > 1 and record.kind != "step"),
+            "folders": spec.makes_folders,
             "uid": job.uid,
             "note": _encode([job.name, job.uid, run.tree, run.gpu_keys, job.limits]).decode(),
             "account": self._own_account.get(job.uid),
@@ -155,7 +156,9 @@ class Launches:
 
 def _environment(record: Record, spec: Spec) -> dict[str, str]:
     job, gpu_env = record.job, record.run.gpu_env
-    env = without_selectors(spec.env) | gpu_env if gpu_env else dict(spec.env)
+    env = placeholders.with_run_env(spec.env, spec.run_env, record) if spec.run_env else dict(spec.env)
+    if gpu_env:
+        env = without_selectors(env) | gpu_env
     id, _, step = job.id.partition(".")
     env |= job.variables
     env["INSTAR_JOB_ID"] = id

@@ -147,21 +147,22 @@ class JobTable:
 
     @contextlib.contextmanager
     def scan(
-        self, after: int, unfinished: Sequence[str], *, tasks: bool
+        self, after: int, unfinished: Sequence[str], *, tasks: bool, since: float = 0
     ) -> Iterator[Iterator[tuple[int, Record | None, int]]]:
         """In order, the position, record and size of all jobs, or of those in these states and the unfinished arrays.
 
-        Without `tasks`, a task has no record here.
+        Without `tasks`, a task has no record here. Nor has a job whose end was recorded before `since`.
         """
         # One arm for each state, so that SQLite merges them from the index instead of sorting.
-        columns = "SELECT seq, id, CASE WHEN ?1 OR kind != 'task' THEN body END FROM jobs WHERE seq > ?2"
+        is_wanted = "(?1 OR kind != 'task') AND ifnull(finished_at, ?3) >= ?3"
+        columns = f"SELECT seq, id, CASE WHEN {is_wanted} THEN body END FROM jobs WHERE seq > ?2"
         arms = [columns]
         if unfinished:
             arm = columns + " AND finished_at IS NULL AND state = '{}'"
             arms = [
                 (arm if state in unfinished else f"{arm} AND kind = 'array'").format(state) for state in ACTIVE_STATES
             ]
-        with self._db.scan(" UNION ALL ".join(arms) + " ORDER BY seq", tasks, after) as rows:
+        with self._db.scan(" UNION ALL ".join(arms) + " ORDER BY seq", tasks, after, since) as rows:
             yield itertools.starmap(self._listed, rows)
 
     def _listed(self, seq: int, id: str, body: bytes | None) -> tuple[int, Record | None, int]:
