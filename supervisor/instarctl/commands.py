@@ -35,6 +35,7 @@ COMMANDS = {
     "scale": ("services", "set the number of a service's instances", "scale worker 4"),
     "schedules": ("schedules", "list schedules, with their next and last run", "schedules"),
     "import": ("importing", "print our config for a supervisord.conf or a Procfile", "import procfile Procfile"),
+    "slurm": ("slurm", "run one of Slurm's commands, or link them all into a folder", "slurm link ~/.local/bin"),
     "status": ("node", "show the daemon", "status --json"),
     "drain": ("node", "start no more jobs", "drain --reason 'new driver' --wait"),
     "undrain": ("node", "start jobs again", "undrain"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import os
 import re
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
+_SHELLS = ("sh", "bash", "zsh", "dash", "ksh", "csh", "tcsh")
+_HEAD_BYTES = 1 << 16
 _DESCRIPTOR = re.compile(r"(?:^|=)(/(?:dev|proc/self)/fd/(?:[3-9]|[1-9][0-9]+))$")
 
 
@@ -42,7 +45,7 @@ def obstacles(request: dict[str, Any]) -> Iterator[str]:
 
 def _why_not_writable(cwd: str, pattern: str) -> str | None:
     """The folder of a name with %j or %a in it is checked up to the first of those."""
-    fixed = re.match(r"(?:%%|%(?![aj])|[^%])*", pattern)
+    fixed = re.match(r"(?:%%|%(?![aj{])|[^%])*", pattern)
     assert fixed
     path = os.path.join(cwd, fixed[0].replace("%%", "%"))
     folder = os.path.dirname(path)
@@ -73,6 +76,18 @@ def unused_values(request: dict[str, Any]) -> Iterator[str]:
         is_misspelt = found not in names and found.lower() in map(str.lower, names)
         if is_misspelt or found in (".", "/", "//", "/.", "#"):  # Those are GNU parallel's.
             yield f"{{{found}}} is no placeholder here, and stays as it is"
+
+
+def directives(request: dict[str, Any]) -> Iterator[str]:
+    """The script is the one that was copied, the program, or the file that is given to a shell."""
+    command, head = request["command"], binascii.a2b_base64(request.get("script") or "")
+    name = command[1] if os.path.basename(command[0]) in _SHELLS and command[1:] and not head else command[0]
+    path = os.path.join(_native(request["cwd"] or ""), _native(name))
+    if not head and request["cwd"] and os.path.isfile(path) and os.access(path, os.R_OK):
+        with open(path, "rb") as file:
+            head = file.read(_HEAD_BYTES)
+    if b"#SBATCH" in head and re.search(rb"(?:^|[\r\n])#SBATCH\b", head[:_HEAD_BYTES]):
+        yield f"the #SBATCH lines of {name} have no effect here; `instar slurm sbatch` reads them"
 
 
 def _native(text: str) -> str:

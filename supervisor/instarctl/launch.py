@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 
+from instar._environ import own_environment
 from instar._units import MAX_RETRIES
 from instar.errors import CallError
 from instar.text import from_wire, printable, to_wire
 from instarctl import inputs, values
-from instarctl.foresight import lost_descriptors, obstacles, unused_values
+from instarctl.foresight import directives, lost_descriptors, obstacles, unused_values
 from instarctl.output import Failure, UsageError, complain, print_json
 
 TYPE_CHECKING = False
@@ -86,7 +87,7 @@ def rerun_arguments(parser: argparse.ArgumentParser) -> None:
 def rerun(channel: Channel, options: argparse.Namespace) -> None:
     is_remote = options.host or options.is_relayed
     cwd = options.cwd and _cwd(options.cwd, is_remote=bool(is_remote))
-    base_env = _terminal() if is_remote else _our_environment()
+    base_env = _terminal() if is_remote else own_environment()
     reply = channel.call(
         "Rerun", id=options.id, failed=options.failed, cwd=cwd, baseEnv=base_env, **_job_options(options)
     )
@@ -122,7 +123,12 @@ def send_submission(channel: Channel, request: dict[str, Any]) -> dict[str, Any]
             raise
         # A daemon of the first release serves until the reconfigure that follows an upgrade of this command.
         reply = channel.call("Submit", **{**request, "inherit": None})
-    for warning in (*reply.get("warnings", ()), *lost_descriptors(request), *unused_values(request)):
+    for warning in (
+        *reply.get("warnings", ()),
+        *lost_descriptors(request),
+        *unused_values(request),
+        *directives(request),
+    ):
         complain(f"warning: {warning}")
     return reply
 
@@ -149,7 +155,7 @@ def submission(options: argparse.Namespace) -> dict[str, Any]:
     elif is_remote or options.as_service:
         base_env = _terminal()
     else:
-        base_env = _our_environment()
+        base_env = own_environment()
     script = None
     if options.script is not None:
         name, script = inputs.read_script(options.script)
@@ -237,13 +243,3 @@ def _ids(listed: str) -> list[str]:
 
 def _terminal() -> dict[str, str]:
     return {name: to_wire(os.environ[name]) for name in ("TERM", "LANG") if name in os.environ}
-
-
-def _our_environment() -> dict[str, str]:
-    """The environment as we were given it. In the C locale, Python adds an LC_CTYPE to os.environ."""
-    try:
-        with open("/proc/self/environ", "rb") as file:
-            pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
-    except OSError:
-        pairs = [(name, b"=", value) for name, value in os.environb.items()]
-    return {to_wire(name): to_wire(value) for name, equals, value in pairs if name and equals}

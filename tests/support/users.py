@@ -10,9 +10,11 @@ from pathlib import Path
 
 from tests.support.harness import PATIENCE
 
-_PACKAGES = "instar instarctl instard trio msgspec prometheus_client h11 jeepney attr attrs sortedcontainers"
+_PACKAGES = (
+    "instar instarctl instarslurm instard trio msgspec prometheus_client h11 jeepney attr attrs sortedcontainers"
+)
 _PACKAGES += " outcome sniffio idna"
-_ENTRY = {"instar": "instarctl.main", "instard": "instard.front.main"}
+_ENTRY = {"instar-slurm": "instarslurm.main", "instar": "instarctl.main", "instard": "instard.front.main"}
 
 
 def publish(folder):

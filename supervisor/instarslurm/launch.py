@@ -1,0 +1,217 @@
+"""Our side of a launch: from the submit until the tasks have ended. `launcher` is the other side."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import math
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+
+from instar._outcome import exit_status
+from instar.errors import InstarError
+from instar.text import from_wire, to_wire
+from instarslurm import launcher, values
+from instarslurm.failure import Failure, say
+from instarslurm.hosts import NODE
+from instarslurm.streams import Streams, spawn
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+    from instar._channel import Channel
+    from instarslurm.allocation import Allocation
+    from instarslurm.options import Given
+
+_CANCELLING = (signal.SIGTERM, signal.SIGHUP)
+_KILL_SECONDS = 10.0
+_FORWARDED = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+
+
+class Task:
+    """`streams` are three descriptors, which the launch closes. `variables` are wire text."""
+
+    def __init__(self, variables: dict[str, str], streams: list[int], command: list[str] | None = None) -> None:
+        self.variables, self.streams, self.command = variables, streams, command
+        self.has_terminal = False
+        self.step_gpus: list[int] | None = None  # Positions among the job's GPUs. None leaves the variables alone.
+        self.own_gpus: list[int] = []
+
+
+def command(words: list[str]) -> list[str]:
+    return [to_wire(each) for each in (sys.executable, "-I", "-S", launcher.__file__, *words)]
+
+
+class Launch:
+    """Submit a job with `variable` and `command`, and then call `await_start`, `run` and `finish`."""
+
+    def __init__(self, name: str, channel: Channel) -> None:
+        self._name, self._channel = name, channel
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        address = f"instar-srun-{os.urandom(12).hex()}"
+        self._listener.bind(f"\0{address}")
+        self._listener.listen()
+        self.variable = {launcher.VARIABLE: f"{os.geteuid()}:{address}"}
+        self.streams = Streams()
+        self.kills_on_failure = False
+        self.names_tasks = True
+        self._id = ""
+        self._link: socket.socket | None = None
+        self._statuses: dict[int, int] = {}
+        self._ending: dict[str, Any] | InstarError | None = None
+        self._ended, self._end = os.pipe()
+        self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._stopped_by: int | None = None
+        self._interrupts = 0
+        self._has_terminal = False
+
+    def allocate(self, allocation: Allocation, words: list[str], given: Given) -> tuple[str, bool]:
+        """Submits a job of our own. Returns its id, and whether it has started."""
+        patience = values.count(given, "immediate", 0) if given.get("immediate") else None
+        allocation.request |= {"command": command(words), "now": "immediate" in given and not patience}
+        allocation.variables |= self.variable
+        id = allocation.submit()
+        self.watch(id)
+        job = self._channel.call("GetJob", id=id)["job"]
+        if job["state"] == "queued" and job["reason"] and "quiet" not in given:
+            say(self._name, f"job {id} is queued: {job['reason']}")
+        return id, self.await_start(job["uid"], patience)
+
+    def watch(self, id: str) -> None:
+        self._id, self._channel.patience = id, math.inf  # The tasks go on however long the daemon is away.
+        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        for signum in (*_CANCELLING, *_FORWARDED, signal.SIGWINCH):
+            if signal.getsignal(signum) != signal.SIG_IGN:
+                signal.signal(signum, lambda *_: None)
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The job has been given our limits as they were.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        spawn(self._await_end, self._channel.another())
+
+    def _await_end(self, channel: Channel) -> None:
+        try:
+            self._ending = channel.call("Wait", id=self._id)["job"]
+        except InstarError as error:
+            self._ending = error
+        os.close(self._end)
+
+    def _wait_for(self, fd: int, until: float | None = None) -> bool:
+        """False if the job has ended, or that moment has come, with nothing to read there."""
+        watched = select.poll()
+        for each in {fd, self._ended, self._signals}:
+            watched.register(each, select.POLLIN)
+        while ready := dict(watched.poll(until and max(until - time.monotonic(), 0) * 1000)):
+            if self._signals in ready:
+                for signum in os.read(self._signals, 256):
+                    self._act_on(signum)
+            elif fd in ready or self._ended in ready:
+                return fd in ready
+        return False
+
+    def await_start(self, uid: int, patience: float | None = None) -> bool:
+        until = patience and time.monotonic() + patience
+        while self._wait_for(self._listener.fileno(), until):
+            link, _ = self._listener.accept()
+            if launcher.peer_uid(link) == uid and not self._stopped_by:
+                self._link = link
+                break
+            link.close()
+        self._listener.close()
+        if self._link is None and self._ending is None:
+            self._channel.call("Cancel", id=self._id)
+            raise Failure(f"job {self._id} could not start within {patience} s, and was cancelled")
+        return self._link is not None
+
+    def run(self, tasks: Iterable[Task]) -> None:
+        """The tasks are made one by one, so that few descriptors are open at a time."""
+        link = self._link
+        assert link
+        try:
+            for task in tasks:
+                variables = {from_wire(name): from_wire(value) for name, value in task.variables.items()}
+                order = marshal.dumps(
+                    ("task", variables, task.command, task.has_terminal, task.step_gpus, task.own_gpus)
+                )
+                socket.send_fds(link, [order], task.streams)
+                self._has_terminal |= task.has_terminal
+                for fd in task.streams:
+                    os.close(fd)
+            link.send(marshal.dumps(("go",)))
+        except ConnectionError:
+            pass  # It was stopped meanwhile.
+        self.streams.start()
+        with contextlib.suppress(ConnectionError):
+            while self._wait_for(link.fileno()) and (report := link.recv(64)):
+                rank, status = map(int, report.split())
+                if status and self.kills_on_failure and not any(self._statuses.values()):
+                    spawn(self._end_tasks)
+                self._statuses[rank] = status
+
+    def _end_tasks(self) -> None:
+        """Not by a cancel, as the job has failed, and is to say so."""
+        self._signal_tasks(signal.SIGTERM)
+        time.sleep(_KILL_SECONDS)
+        self._signal_tasks(signal.SIGKILL)
+
+    def finish(self) -> int:
+        """Returns our exit status."""
+        self._wait_for(self._ended)
+        self.streams.finish()
+        if not isinstance(job := self._ending, dict):
+            raise Failure(f"cannot tell how job {self._id} ended: {job}")
+        for rank, status in sorted(self._statuses.items()) if self.names_tasks else ():
+            if status:
+                say(self._name, f"error: {NODE}: task {rank} {_describe(status)}")
+        worst = max(map(launcher.shell_status, self._statuses.values()), default=0)
+        is_own_end = job["state"] in ("succeeded", "failed") and self._statuses
+        if not is_own_end:
+            say(self._name, f"error: {'step' if '.' in self._id else 'job'} {self._id}: {job['reason']}")
+        if self.streams.problem:
+            say(self._name, f"error: {self.streams.problem}")
+        if self._stopped_by == signal.SIGINT or (self._interrupts and worst == 128 + signal.SIGINT):
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell ends its loop only if we die of the Ctrl-C.
+            os.kill(os.getpid(), signal.SIGINT)
+        return worst or exit_status(job["state"], job["exitCode"], job["signal"]) or int(bool(self.streams.problem))
+
+    def _act_on(self, signum: int) -> None:
+        self._interrupts += signum == signal.SIGINT
+        if signum == signal.SIGWINCH:
+            self.streams.resize()
+        elif signum == signal.SIGINT and self._stopped_by == signal.SIGINT:
+            raise Failure(f"not waiting for the daemon any longer; see `squeue` for job {self._id}", 128 + signum)
+        elif signum in _CANCELLING or self._link is None or (signum == signal.SIGINT and self._interrupts > 1):
+            self._stop(signum)
+        else:
+            self._signal_tasks(signum)
+
+    def _stop(self, signum: int) -> None:
+        if signum == signal.SIGINT:
+            self._signal_tasks(signal.SIGKILL)
+        elif self._has_terminal:  # An interactive shell ignores SIGTERM.
+            self._signal_tasks(signal.SIGHUP)
+        if self._stopped_by is None:
+            spawn(self._cancel, self._channel.another())
+        self._stopped_by = signum
+
+    def _cancel(self, channel: Channel) -> None:
+        """If our job is being stopped, so is its step, and another cancel could cut its grace short."""
+        with contextlib.suppress(InstarError):
+            if channel.call("GetJob", id=self._id)["job"]["state"] != "stopping":
+                channel.call("Cancel", id=self._id)
+
+    def _signal_tasks(self, signum: int) -> None:
+        if self._link:
+            with contextlib.suppress(OSError):
+                self._link.send(marshal.dumps(("signal", int(signum))))
+
+
+def _describe(status: int) -> str:
+    if os.WIFSIGNALED(status):
+        return f"was ended by signal {os.WTERMSIG(status)} ({signal.strsignal(os.WTERMSIG(status))})"
+    return f"exited with status {os.WEXITSTATUS(status)}"
