@@ -23,7 +23,8 @@ SYNTAX = Syntax(
     """A:account|accounts= r:array o:format= O:Format= i:iterate= j:jobs= l:long me n:name= w:nodelist|nodes=
     h:noheader p:partition|partitions= q:qos= R:reservation= S:sort= start t:states= s:steps?
     u:user|users=""",
-    "a:all array-unique M:clusters|cluster= federation hide local noconvert only-job-state P:priority sibling v:verbose",
+    """a:all array-unique M:clusters|cluster= federation hide local noconvert only-job-state P:priority sibling
+    v:verbose""",
     "json L:licenses= yaml",
 )
 _DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
