@@ -148,7 +148,7 @@ def workflows(make_node, tmp_path):
         with RealSlurm(credential_seconds=10, ProctrackType="proctrack/pgid") as slurm:
             yield Workflows(OnSlurm(slurm), tmp_path)
     else:
-        yield Workflows(OnInstar(make_node()), tmp_path)
+        yield Workflows(OnInstar(make_node("auto")), tmp_path)  # The backend with the most controllers.
 
 
 # The two that spend longest waiting come first, so that the others run meanwhile.
