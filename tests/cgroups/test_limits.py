@@ -48,6 +48,14 @@ def test_an_oom_is_reported(having, memory, script, status):
     assert "oom: out of memory" in said and f"limit of {memory}" in said
 
 
+def test_an_oom_in_a_step_is_its_jobs_too(having):
+    node = having("memory")
+    job, release = node.gated("true", memory_bytes=32 << 20)
+    assert node.finished("exec dd if=/dev/urandom of=/dev/null bs=64M count=1", in_job=job.id).state == "oom"
+    release()
+    assert node.client.wait(job.id).state == "oom"
+
+
 def test_a_plain_sigkill_is_no_oom(having):
     job = having("memory").finished("kill -9 $$", memory_bytes=32 << 20)
     assert (job.state, job.signal, job.usage.oom_kills) == ("failed", signal.SIGKILL, 0)

@@ -9,6 +9,7 @@ from typing import ParamSpec
 import msgspec
 
 from instar.errors import CallError
+from instar.messages import Job
 from instard.config import model as config
 from instard.model import effects, lifecycle
 from instard.model.events import Amend, AskStop, Event, FreezeTried, Resume, Suspend, Thawed, Tick
@@ -227,6 +228,12 @@ class Jobs:
         store.announce(topics.state_of(job.id))
         store.announce(topics.output_of(job.service or job.id))
 
+    def _close_step(self, step: Job) -> None:
+        self._store.announce(topics.steps_of(step.parent or ""))
+        if step.usage.oom_kills and (job := self._store.jobs.get(step.parent or "")):
+            job.run.step_oom_kills += step.usage.oom_kills
+            self._store.jobs.put(job, clock.now().wall)
+
     def _close_books(self, record: Record) -> None:
         store = self._store
         store.waits.end(record.job)  # They move in a later turn, so that a long chain of them holds up no call.
@@ -240,7 +247,7 @@ class Jobs:
         if record.kind == "array":
             store.charges.settle(record)
         if record.kind == "step":
-            store.announce(topics.steps_of(record.job.parent or ""))
+            self._close_step(record.job)
         self._charge_log(record)
         if record.kind in ("job", "task", "instance"):  # An array's usage is its tasks', and a step's is its job's.
             self._account_for(record)

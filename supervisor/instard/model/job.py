@@ -155,6 +155,7 @@ class Run(Struct, omit_defaults=True):
     log_start: int = 0  # Where an instance's output starts in its service's log.
     probe: str | None = None  # The address of an instance's own socket.
     oom_before: int | None = None  # The OOM kills that a step's job had counted when the step began.
+    step_oom_kills: int = 0  # Of a job's finished steps. On v1 the count goes away with a step's cgroup.
     overtook: list[int] = []  # The jobs whose claims it passed, if it was backfilled.
 
 

@@ -93,6 +93,8 @@ def describe_run(ended: Record) -> str:
 def final_usage(measured: Usage, record: Record) -> Usage:
     """Where the backend does not measure something, what wait4 said is better than nothing."""
     usage = msgspec.structs.replace(measured, memory_bytes=None, cache_bytes=None)
+    if record.run.step_oom_kills:
+        usage.oom_kills = max(usage.oom_kills or 0, record.run.step_oom_kills)
     if exit := record.run.exit:
         usage.cpu_seconds = exit.cpu if usage.cpu_seconds is None else usage.cpu_seconds
         usage.peak_memory_bytes = usage.peak_memory_bytes or exit.rss
