@@ -29,6 +29,7 @@ def test_a_rollback_from_probation_gets_no_work_that_the_earlier_release_would_r
     until(lambda: node.status().version == NEW)
     node.in_run(short, 1)
     options = ({"retries": 1}, {"preemptible": True}, {"hold": True}, {"beginSeconds": 60}, {"each": ["1"]})
+    options += ({"runEnv": {"A": "%{id}"}}, {"output": "a/b", "makeFolders": True}, {"array": "1", "numbered": True})
     calls = [("Submit", {"command": ["true"], **each}) for each in options]
     calls += [("Hold", {"id": big}), ("Requeue", {"id": holder.id}), ("StartSchedule", {"name": "tick"})]
     with contextlib.ExitStack() as stack:

@@ -1,0 +1,27 @@
+# How jobs end, in squeue and in sacct.
+export SBATCH_MEM_PER_NODE=1500
+run 'sbatch -W -J fine -n 2 -t 5 --comment note --wrap "srun true; srun --exact -n1 -J second sh -c \"exit 4\"; true"'
+run 'sbatch -W -J broken --wrap "exit 3"'
+run 'sbatch -W -J killed --wrap "kill -9 \$\$"'
+run 'sbatch -J stopped --wrap "touch up; exec sleep 600"'
+await '[[ -e up ]]'
+accounted_as 4 '^4|RUNNING'
+run 'sacct -j 4 -P -o JobID,State,End,NodeList'
+run 'scancel 4; sbatch -J never -b now+1hour --wrap true; scancel 5'
+run 'sbatch -W -J tasks -a 1-2 --wrap "exit \$SLURM_ARRAY_TASK_ID"'
+run 'srun -J alone --mem 100 true'
+accounted_as 8 '^8|COMPLETED'
+all_ended
+await '! sacct -j 6,8 | grep allocation'  # Slurm's name for a job whose end it has recorded before its start.
+run 'squeue -t all -j 1,2,3,4 -S i'
+run 'sacct -j 1,2,3,4,6,8 -o JobID,JobName,Partition,AllocCPUS,State,ExitCode'
+run 'sacct -j 5 -P -o JobID,State,NodeList,ExitCode'
+run 'sacct -b -j 6_2'
+run 'sacct -X -j 1 -j 2 -p -o jobid,jobidraw,reqmem,timelimit,timelimitraw,reqtres,alloctres,user,uid,group,comment'
+run 'sacct -X -j 1 -P -o submit,start,end,workdir,ncpus,nnodes,qos,cluster,reqmem --units=G'
+run 'sacct -X -j 1,4 -o jobid%-5,jobname%3,state%30,user%-8'
+run 'sacct -X -n -P --delimiter=, --name=tasks,fine -o JobID,JobIDRaw,State'
+run 'sacct -n -P -j 1.1 -o JobID,JobName,NTasks'
+run 'sacct -X -n -P -S now-1hour -E now -s failed -u root -o JobID'
+run 'sacct -X -n -P -S now-2hours -E now-1hour -o JobID'
+run 'sacct -j 1.batch -n -P -o ReqMem,Timelimit,User,NTasks'
