@@ -15,6 +15,7 @@ ALL = (
     "batch",
     "launches",
     "scheduling",
+    "slurm",
     "one_job",
     "size",
     "growth",
