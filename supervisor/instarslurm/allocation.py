@@ -27,6 +27,7 @@ _FILLED_IN = {
     "SLURM_JOB_ID": "%{number}",
     "SLURM_JOBID": "%{number}",
     "SLURM_RESTART_COUNT": "%{restarts}",
+    variables.OWNER_VARIABLE: "%{id}",
 }
 
 

@@ -44,7 +44,7 @@ def compress(names: list[str]) -> str:
             groups += [prefix[0] + each for each in suffixes]
             continue
         spans = indices.runs(list(map(int, suffixes)))
-        texts = [f"{first:0{width}}" + (f"-{last:0{width}}" if last != first else "") for first, last in spans]
+        texts = [f"{span[0]:0{width}}" + (f"-{span[-1]:0{width}}" if len(span) > 1 else "") for span in spans]
         groups.append(f"{prefix[0]}[{','.join(texts)}]")
     return ",".join(groups)
 

@@ -59,7 +59,24 @@ _OF_SRUN = {
     "SLURM_TIMELIMIT": "time",
     "SLURM_UNBUFFEREDIO": "unbuffered",
     "SRUN_CPUS_PER_TASK": "cpus-per-task",
+    "SRUN_ERROR": "error",
     "SRUN_EXPORT_ENV": "export",
+    "SRUN_INPUT": "input",
+    "SRUN_OUTPUT": "output",
+}
+_OF_A_NEW_JOB = {  # Inside a job, these describe that job.
+    **{f"SLURM_{end}": name for end, name in _SUFFIXES.items() if name.startswith(("gpus", "gres", "mem", "cpus"))},
+    "SLURM_CPUS_PER_TASK": "cpus-per-task",
+    "SLURM_DEPENDENCY": "dependency",
+    "SLURM_EXCLUSIVE": "exclusive",
+    "SLURM_IMMEDIATE": "immediate",
+    "SLURM_JOB_NAME": "job-name",
+    "SLURM_JOB_NUM_NODES": "nodes",
+    "SLURM_NNODES": "nodes",
+    "SLURM_NPROCS": "ntasks",
+    "SLURM_NTASKS": "ntasks",
+    "SLURM_NTASKS_PER_GPU": "ntasks-per-gpu",
+    "SLURM_NTASKS_PER_NODE": "ntasks-per-node",
 }
 _SWITCHES = ("label", "overcommit", "overlap", "unbuffered", "wait", "requeue", "no-requeue", "ignore-pbs")
 _RIVALS = (("mem", "mem-per-cpu", "mem-per-gpu"), ("cpus-per-task", "cpus-per-gpu"))
@@ -70,8 +87,11 @@ def syntax(command: str) -> Syntax:
     return Syntax(f"{_HONOURED} {honoured}", f"{_ACCEPTED} {accepted}", f"{_REFUSED} {refused}")
 
 
-def from_variables(command: str, known: Syntax) -> Given:
-    names = _OF_SRUN if command == "srun" else {f"{command.upper()}_{end}": name for end, name in _SUFFIXES.items()}
+def from_variables(command: str, known: Syntax, *, is_step: bool = False) -> Given:
+    if command == "srun":
+        names = _OF_SRUN if is_step else _OF_A_NEW_JOB | _OF_SRUN
+    else:
+        names = {f"{command.upper()}_{end}": name for end, name in _SUFFIXES.items()}
     given = Given()
     for variable, name in names.items():
         value = os.environ.get(variable)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import marshal
 import math
@@ -11,12 +12,14 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 
+from instar._link import Deadline
 from instar._outcome import exit_status
-from instar.errors import InstarError
+from instar.errors import InstarError, TimedOut
 from instar.text import from_wire, to_wire
-from instarslurm import launcher, values
+from instarslurm import connection, launcher, values
 from instarslurm.failure import Failure, say
 from instarslurm.hosts import NODE
 from instarslurm.streams import Streams, spawn
@@ -32,7 +35,9 @@ if TYPE_CHECKING:
 
 _CANCELLING = (signal.SIGTERM, signal.SIGHUP)
 _KILL_SECONDS = 10.0
-_FORWARDED = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+_LOOK_SECONDS = 2.0
+_DAEMON_SECONDS = 2.0  # For a daemon that is stopped, where we can do without it.
+_DRAIN_SECONDS = 5.0  # For a reader of our output that has stalled, once we were told to stop.
 
 
 class Task:
@@ -45,12 +50,8 @@ class Task:
         self.own_gpus: list[int] = []
 
 
-def command(words: list[str]) -> list[str]:
-    return [to_wire(each) for each in (sys.executable, "-I", "-S", launcher.__file__, *words)]
-
-
 class Launch:
-    """Submit a job with `variable` and `command`, and then call `await_start`, `run` and `finish`."""
+    """Submit a job with `variable` and `program`, and then call `await_start`, `run` and `finish`."""
 
     def __init__(self, name: str, channel: Channel) -> None:
         self._name, self._channel = name, channel
@@ -71,15 +72,25 @@ class Launch:
         self._stopped_by: int | None = None
         self._interrupts = 0
         self._has_terminal = False
+        self._tasks = 0
+        self._have_tasks_ended = threading.Event()
+
+    def program(self, words: list[str]) -> dict[str, Any]:
+        """The job gets a copy of the launcher, as instar may be upgraded or moved while it waits."""
+        python = os.fsencode(os.path.realpath(sys.executable))
+        line = b"#!/usr/bin/env -S '%s' -IS\n" if b" " in python else b"#!%s -IS\n"
+        with open(launcher.__file__, "rb") as file:
+            script = binascii.b2a_base64(line % python + file.read(), newline=False).decode()
+        return {"command": [self._name, *map(to_wire, words)], "script": script}
 
     def allocate(self, allocation: Allocation, words: list[str], given: Given) -> tuple[str, bool]:
         """Submits a job of our own. Returns its id, and whether it has started."""
         patience = values.count(given, "immediate", 0) if given.get("immediate") else None
-        allocation.request |= {"command": command(words), "now": "immediate" in given and not patience}
+        allocation.request |= self.program(words) | {"now": "immediate" in given and not patience}
         allocation.variables |= self.variable
         id = allocation.submit()
-        self.watch(id)
         job = self._channel.call("GetJob", id=id)["job"]
+        self.watch(id)
         if job["state"] == "queued" and job["reason"] and "quiet" not in given:
             say(self._name, f"job {id} is queued: {job['reason']}")
         return id, self.await_start(job["uid"], patience)
@@ -87,19 +98,34 @@ class Launch:
     def watch(self, id: str) -> None:
         self._id, self._channel.patience = id, math.inf  # The tasks go on however long the daemon is away.
         signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
-        for signum in (*_CANCELLING, *_FORWARDED, signal.SIGWINCH):
+        for signum in (*_CANCELLING, *launcher.FORWARDED, signal.SIGWINCH):
             if signal.getsignal(signum) != signal.SIG_IGN:
                 signal.signal(signum, lambda *_: None)
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The job has been given our limits as they were.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        spawn(self._await_end, self._channel.another())
+        self._channel.close()
+        spawn(self._await_end, connection.another(self._channel, math.inf))
 
     def _await_end(self, channel: Channel) -> None:
         try:
-            self._ending = channel.call("Wait", id=self._id)["job"]
+            self._ending = self._ask_for_end(channel)
         except InstarError as error:
             self._ending = error
+        channel.close()
         os.close(self._end)
+
+    def _ask_for_end(self, channel: Channel) -> Any:
+        """While the tasks run, the launcher tells us all, and we hold no connection."""
+        while self._link is None:
+            with contextlib.suppress(TimedOut):
+                return channel.call("Wait", Deadline(_LOOK_SECONDS, TimedOut()), id=self._id)["job"]
+        self._have_tasks_ended.wait()
+        if self._has_every_status():
+            channel.patience = _DAEMON_SECONDS
+        return channel.call("Wait", id=self._id)["job"]
+
+    def _has_every_status(self) -> bool:
+        return 0 < self._tasks == len(self._statuses)
 
     def _wait_for(self, fd: int, until: float | None = None) -> bool:
         """False if the job has ended, or that moment has come, with nothing to read there."""
@@ -123,6 +149,7 @@ class Launch:
                 break
             link.close()
         self._listener.close()
+        self._channel.close()
         if self._link is None and self._ending is None:
             self._channel.call("Cancel", id=self._id)
             raise Failure(f"job {self._id} could not start within {patience} s, and was cancelled")
@@ -132,6 +159,7 @@ class Launch:
         """The tasks are made one by one, so that few descriptors are open at a time."""
         link = self._link
         assert link
+        self._channel.close()
         try:
             for task in tasks:
                 variables = {from_wire(name): from_wire(value) for name, value in task.variables.items()}
@@ -140,6 +168,7 @@ class Launch:
                 )
                 socket.send_fds(link, [order], task.streams)
                 self._has_terminal |= task.has_terminal
+                self._tasks += 1
                 for fd in task.streams:
                     os.close(fd)
             link.send(marshal.dumps(("go",)))
@@ -152,9 +181,11 @@ class Launch:
                 if status and self.kills_on_failure and not any(self._statuses.values()):
                     spawn(self._end_tasks)
                 self._statuses[rank] = status
+        self.streams.give_back_terminal()
+        self._have_tasks_ended.set()
 
     def _end_tasks(self) -> None:
-        """Not by a cancel, as the job has failed, and is to say so."""
+        """Without the daemon, so the job ends as failed, and not as cancelled."""
         self._signal_tasks(signal.SIGTERM)
         time.sleep(_KILL_SECONDS)
         self._signal_tasks(signal.SIGKILL)
@@ -162,22 +193,34 @@ class Launch:
     def finish(self) -> int:
         """Returns our exit status."""
         self._wait_for(self._ended)
-        self.streams.finish()
-        if not isinstance(job := self._ending, dict):
-            raise Failure(f"cannot tell how job {self._id} ended: {job}")
+        for signum in launcher.FORWARDED + _CANCELLING:  # No task is left to pass them to.
+            if not self._stopped_by and signal.getsignal(signum) != signal.SIG_IGN:
+                signal.signal(signum, signal.SIG_DFL)
+        if not self.streams.finish(_DRAIN_SECONDS if self._stopped_by else None) and self._stopped_by:
+            return 128 + self._stopped_by
         for rank, status in sorted(self._statuses.items()) if self.names_tasks else ():
             if status:
                 say(self._name, f"error: {NODE}: task {rank} {_describe(status)}")
-        worst = max(map(launcher.shell_status, self._statuses.values()), default=0)
-        is_own_end = job["state"] in ("succeeded", "failed") and self._statuses
-        if not is_own_end:
-            say(self._name, f"error: {'step' if '.' in self._id else 'job'} {self._id}: {job['reason']}")
+        worst, of_job = max(map(launcher.shell_status, self._statuses.values()), default=0), self._report_ending()
         if self.streams.problem:
             say(self._name, f"error: {self.streams.problem}")
         if self._stopped_by == signal.SIGINT or (self._interrupts and worst == 128 + signal.SIGINT):
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell ends its loop only if we die of the Ctrl-C.
             os.kill(os.getpid(), signal.SIGINT)
-        return worst or exit_status(job["state"], job["exitCode"], job["signal"]) or int(bool(self.streams.problem))
+        return worst or of_job or (128 + self._stopped_by if self._stopped_by else int(bool(self.streams.problem)))
+
+    def _report_ending(self) -> int:
+        """Says what the statuses of the tasks do not, and returns the status that the daemon's verdict stands for."""
+        job, what = self._ending, f"{'step' if '.' in self._id else 'job'} {self._id}"
+        if not isinstance(job, dict):
+            if self._has_every_status():
+                return 0
+            raise Failure(f"cannot tell how {what} ended: {job}")
+        if self._has_every_status() and job["state"] in ("succeeded", "failed", "lost"):
+            return 0
+        hint = f"; see `instar logs --stderr {self._id}`" if job["state"] == "failed" and job["exitCode"] else ""
+        say(self._name, f"error: {what}: {job['reason']}{hint}")
+        return exit_status(job["state"], job["exitCode"], job["signal"])
 
     def _act_on(self, signum: int) -> None:
         self._interrupts += signum == signal.SIGINT
@@ -196,14 +239,17 @@ class Launch:
         elif self._has_terminal:  # An interactive shell ignores SIGTERM.
             self._signal_tasks(signal.SIGHUP)
         if self._stopped_by is None:
-            spawn(self._cancel, self._channel.another())
+            spawn(self._cancel, connection.another(self._channel, _DAEMON_SECONDS if self._link else math.inf))
         self._stopped_by = signum
 
     def _cancel(self, channel: Channel) -> None:
         """If our job is being stopped, so is its step, and another cancel could cut its grace short."""
-        with contextlib.suppress(InstarError):
+        try:
             if channel.call("GetJob", id=self._id)["job"]["state"] != "stopping":
                 channel.call("Cancel", id=self._id)
+        except InstarError:
+            self._end_tasks()
+        channel.close()
 
     def _signal_tasks(self, signum: int) -> None:
         if self._link:

@@ -1,6 +1,6 @@
 """The main process of a step, or of the job of an srun or an salloc. It starts the tasks and tells how each ends.
 
-It runs by its path, on the standard library alone. srun hands it the tasks' streams over a socket, so their input and
+A copy of it runs, on the standard library alone. srun hands it the tasks' streams over a socket, so their input and
 output never pass through the daemon. Each message from srun is a marshalled tuple:
 
     ("task", variables, command or None, has a terminal, the step's GPUs or None, its own), with three descriptors
@@ -21,8 +21,11 @@ import socket
 import struct
 import sys
 import termios
+import time
 
 VARIABLE = "INSTAR_SRUN"  # `UID:ADDRESS` of srun.
+FORWARDED = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+_ECHO_SECONDS = 0.5
 _MAX_MESSAGE = 1 << 18
 # HIP counts within ROCR_VISIBLE_DEVICES, so that one stays as it is.
 _GPU_LISTS = (b"CUDA_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES", b"INSTAR_GPUS", b"INSTAR_GPU_UUIDS")
@@ -45,19 +48,9 @@ def main() -> None:
         env = dict(entry.split(b"=", 1) for entry in file.read().split(b"\0") if b"=" in entry)
     env.pop(b"_", None)
     link = _connect(env.pop(VARIABLE.encode()).decode())
-    ranks: dict[int, int] = {}
-    while (message := socket.recv_fds(link, _MAX_MESSAGE, 3))[0] and (order := marshal.loads(message[0]))[0] == "task":
-        if signal.SIGTERM in signal.sigpending():  # It came too early for the task to get it.
-            _signal_tasks(ranks, signal.SIGTERM)
-            _die_of(signal.SIGTERM)
-        if not (pid := os.fork()):
-            _, variables, command, has_terminal, *gpus = order
-            _become(command or sys.argv[1:], env | variables | _narrowed(env, *gpus), message[1], has_terminal)
-        ranks[pid] = len(ranks)
-        for fd in message[1]:
-            os.close(fd)
+    ranks = _start_tasks(link, env)
     _thread.start_new_thread(_obey, (link, ranks))
-    worst = 0 if message[0] else signal.SIGHUP.value
+    worst = 0
     while ranks:
         pid, status = os.wait()
         with contextlib.suppress(OSError):
@@ -66,6 +59,28 @@ def main() -> None:
     if os.WIFSIGNALED(worst):
         _die_of(os.WTERMSIG(worst))
     os._exit(os.WEXITSTATUS(worst))
+
+
+def _start_tasks(link: socket.socket, env: dict[bytes, bytes]) -> dict[int, int]:
+    """All of them, or none. Returns the rank of each pid."""
+    ranks: dict[int, int] = {}
+    gate, opener = os.pipe()
+    while (message := socket.recv_fds(link, _MAX_MESSAGE, 3))[0] and (order := marshal.loads(message[0]))[0] == "task":
+        if not (pid := os.fork()):
+            os.close(opener)
+            if not os.read(gate, 1):
+                os._exit(1)
+            _, variables, command, has_terminal, *gpus = order
+            _become(command or sys.argv[1:], env | variables | _narrowed(env, *gpus), message[1], has_terminal)
+        ranks[pid] = len(ranks)
+        for fd in message[1]:
+            os.close(fd)
+    if not message[0]:
+        _die_of(signal.SIGHUP)
+    if signal.SIGTERM in signal.sigpending():  # It may have come before the tasks could get it.
+        _die_of(signal.SIGTERM)
+    os.write(opener, bytes(len(ranks)))
+    return ranks
 
 
 def _connect(place: str) -> socket.socket:
@@ -114,11 +129,23 @@ def _become(command: list[str], env: dict[bytes, bytes], streams: list[int], has
 
 
 def _obey(link: socket.socket, ranks: dict[int, int]) -> None:
+    """What is sent to all of a job reaches the tasks by itself, and again through srun. They must get it once."""
+    heard: dict[int, float] = {}
+    _thread.start_new_thread(_listen, (heard,))
     with contextlib.suppress(OSError):
         while message := link.recv(_MAX_MESSAGE):
-            _signal_tasks(ranks, marshal.loads(message)[1])
+            signum = marshal.loads(message)[1]
+            time.sleep(_ECHO_SECONDS / 10)
+            if time.monotonic() - heard.pop(signum, -_ECHO_SECONDS) >= _ECHO_SECONDS:
+                _signal_tasks(ranks, signum)
     _signal_tasks(ranks, signal.SIGTERM)
     _die_of(signal.SIGHUP)  # The daemon kills what is left.
+
+
+def _listen(heard: dict[int, float]) -> None:
+    while True:
+        signum = signal.sigwait(FORWARDED)
+        heard[signum] = time.monotonic()
 
 
 def _signal_tasks(ranks: dict[int, int], signum: int) -> None:

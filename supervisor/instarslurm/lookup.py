@@ -9,6 +9,7 @@ import re
 from instar.errors import NoSuchJob
 from instarslurm import indices, labels, values
 from instarslurm.failure import NO_SUCH_JOB, Failure
+from instarslurm.variables import OWNER_VARIABLE
 from instarslurm.view import Step, View
 
 TYPE_CHECKING = False
@@ -54,7 +55,8 @@ def pages(channel: Channel, **wanted: object) -> Iterator[Job]:
 
 def own_job(number: str) -> str | None:
     """The job or task that we run in, if that is its number."""
-    return os.environ.get("INSTAR_JOB_ID") if number == os.environ.get("SLURM_JOB_ID") else None
+    id = os.environ.get("INSTAR_JOB_ID")
+    return id if number == os.environ.get("SLURM_JOB_ID") and id == os.environ.get(OWNER_VARIABLE) else None
 
 
 def instar_id(channel: Channel, text: str) -> str:
@@ -75,8 +77,12 @@ def _task_numbered(channel: Channel, number: str) -> str | None:
         return own
     for array in _numbered_arrays(channel):
         if 0 < (place := int(number) - int(array["id"])) < array["array"]["tasks"]:
-            return f"{array['id']}_{indices.expand(array['array']['indices'])[place - 1]}"
+            return f"{array['id']}_{index_at(array, place - 1)}"
     return None
+
+
+def index_at(array: Job, place: int) -> int:
+    return indices.after(indices.parse(array["array"]["indices"]), place)[0][0]
 
 
 @functools.cache
@@ -124,8 +130,8 @@ def _rows(channel: Channel, jobs: list[Job], *, has_all_tasks: bool) -> list[Vie
         elif (reached := array.get("reached") or 0) < array["tasks"]:
             others = recorded.get(job["id"], set())
             if not has_all_tasks and "cancelled" in array["counts"]:  # Some may have been cancelled before their turn.
-                others = {task["arrayIndex"] for task in _named(channel, [job["id"]])}
-            if rest := sorted(set(indices.expand(array["indices"])[reached:]) - others):
+                others = {task["arrayIndex"] for task in _named(channel, [job["id"]]) if task["parent"]}
+            if rest := indices.without(indices.after(indices.parse(array["indices"]), reached), others):
                 rows.append(View(job, rest))
     return rows
 

@@ -9,8 +9,9 @@ import sys
 from instar import __version__
 from instar._channel import Channel
 from instar._places import find_socket
-from instar.errors import CallError, InstarError, NoDaemon
+from instar.errors import CallError, InstarError, InvalidParameter, MethodNotFound, NoDaemon
 from instarslurm import COMMANDS, SLURM_VERSION
+from instarslurm.connection import Connection
 from instarslurm.failure import BAD_OPTION, NO_SUCH_JOB, BadOption, Failure, say
 from instarslurm.options import Asked
 
@@ -32,7 +33,7 @@ def run(name: str, words: list[str], socket: str) -> int:
     _open_standard_streams()
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    channel = Channel(socket)
+    channel = Connection(socket)
     if "INSTAR_JOB_ID" in os.environ:  # A job runs on while the daemon is stopped, and must not fail for that.
         channel.expect_daemon()
     try:
@@ -60,6 +61,10 @@ def _dispatch(name: str, words: list[str], channel: Channel) -> int:
     module = __import__(f"instarslurm.{name}", fromlist=["*"])
     try:
         return int(module.main(channel, words) or 0)
+    except (KeyError, InvalidParameter, MethodNotFound):
+        if "maxTimeSeconds" in channel.call("Status"):
+            raise
+        raise Failure("the daemon is older than this command; run `instar reconfigure`") from None
     except Asked as asked:
         if asked.what == "version":
             print(f"slurm {SLURM_VERSION} (instar {__version__})")
@@ -81,6 +86,4 @@ def _explain(error: InstarError) -> str:
         return f"{error}\nstart one with `instard --detach`, or set INSTAR_DIR"
     if isinstance(error, CallError) and error.name == "io.instar.NoSuchJob":
         return f"{NO_SUCH_JOB}: {error}"
-    if isinstance(error, CallError) and "parameter" in error.parameters and "message" not in error.parameters:
-        return f"{error}; if instar was upgraded, run `instar reconfigure`"
     return str(error)

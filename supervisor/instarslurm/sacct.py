@@ -38,7 +38,7 @@ _SETS = ("brief", "long", "format")
 _NOT_MEASURED = """
     AdminComment:15 AssocID:7 AveCPUFreq:10 AvePages:10 AveVMSize:10 ConsumedEnergy:14 ConsumedEnergyRaw:17 Flags:19
     Layout:9 MaxPages:8 MaxVMSize:10 MinCPU:10 SystemComment:15 SystemCPU:10 UserCPU:10 TRESUsageInAve:14
-    TRESUsageInMax:14 TRESUsageInTot:14
+    TRESUsageInMax:14 TRESUsageInTot:14 SubmitLine:20
 """
 
 

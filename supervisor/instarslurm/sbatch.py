@@ -120,13 +120,13 @@ def _add_array(allocation: Allocation, given: Given) -> None:
     text, percent, throttle = given["array"].replace("]", "").partition("%")
     if percent and not values.is_number(throttle):
         raise Failure("after the % of --array comes how many tasks run at once, as in 0-99%4")
-    tasks = sorted(set(indices.expand(text)))
-    short = indices.compress(tasks)
+    tasks = indices.spans_of(sorted(set(indices.expand(text))))
+    short = indices.text_of(tasks)
     limit = min(int(throttle or 0) or indices.NO_THROTTLE, indices.NO_THROTTLE)
     allocation.request["array"] = f"{short if len(short) < _MAX_ARRAY_TEXT else text.lstrip('[')}%{limit}"
     allocation.request["numbered"] = True
     allocation.filled_in |= {"SLURM_ARRAY_JOB_ID": "%{array}", "SLURM_ARRAY_TASK_ID": "%{index}"}
-    facts = {"COUNT": len(tasks), "MIN": tasks[0], "MAX": tasks[-1], "STEP": indices.stride(tasks)}
+    facts = {"COUNT": indices.count(tasks), "MIN": tasks[0][0], "MAX": tasks[-1][-1], "STEP": tasks[0].step}
     allocation.variables |= {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in facts.items()}
 
 
@@ -134,6 +134,8 @@ def _add_files(allocation: Allocation, given: Given) -> None:
     is_array = "array" in given
     named = {"output": given.get("output") or ("slurm-%A_%a.out" if is_array else "slurm-%j.out")}
     named |= {"error": given["error"]} if given.get("error") else {}
+    for pattern in named.values():
+        _require_no_shell_word(pattern, allocation.request["cwd"])
     files = {
         stream: patterns.for_batch(to_wire(pattern), allocation.name, allocation.user, is_array=is_array)
         for stream, pattern in named.items()
@@ -143,6 +145,13 @@ def _add_files(allocation: Allocation, given: Given) -> None:
         path != os.devnull and "%{number" not in path and "%{index" not in path for path in files.values()
     )
     allocation.request |= {**files, "append": patterns.appends(given) or is_shared, "makeFolders": True}
+
+
+def _require_no_shell_word(pattern: str, cwd: str) -> None:
+    """Or we would make a folder called ~ or $HOME."""
+    folder = os.path.dirname(pattern)
+    if (folder.startswith("~") or "$" in folder) and not os.path.isdir(os.path.join(cwd, folder)):
+        raise Failure(f"no shell reads the name {pattern}, so ~ and $ mean nothing there; write the path out")
 
 
 def _wait(channel: Channel, id: str) -> int:

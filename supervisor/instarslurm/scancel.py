@@ -73,7 +73,8 @@ class _Scancel:
 
     def act_on(self, rows: list[View], step: str | None, *, are_named: bool) -> None:
         unfinished = [row for row in rows if row.state in UNFINISHED]
-        chosen = [row for row in filters.chosen(unfinished, self._given) if row.state in self._states]
+        matches = filters.chosen(unfinished, self._given, takes_one_name=True)
+        chosen = [row for row in matches if row.state in self._states]
         if self._cancels and not step:
             self._cancel_rows(chosen, {row.array_id for row in set(unfinished) - set(chosen)})
             return

@@ -9,10 +9,11 @@ listpids JOB, ping, reconfigure, version
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 
-from instar.errors import CallError
+from instar.errors import CallError, WrongState
 from instar.text import to_wire
 from instarslurm import hosts, indices, lookup, show, values
 from instarslurm.failure import NO_SUCH_JOB, BadOption, Failure, say
@@ -74,7 +75,9 @@ def _targets(channel: Channel, words: list[str]) -> list[str]:
     """The ids that the daemon knows them by."""
     ids: list[str] = []
     for word in words:
-        key, _, value = word.rpartition("=")
+        key, _, value = word.partition("=") if "=" in word else ("jobid", "", word)
+        if key.lower() not in ("name", "jobname", "job", "jobid"):
+            raise BadOption(f"name jobs by id, or with JobId= or Name=, and not with {key}=")
         if key.lower() in ("name", "jobname"):
             ids += dict.fromkeys(row.array_id for row in lookup.listed(channel, name=to_wire(value), controllable=True))
             continue
@@ -124,10 +127,23 @@ def _update(channel: Channel, words: list[str]) -> None:
     if node := changes.pop("nodename", changes.pop("node", None)):
         _update_node(channel, node, changes)
     elif jobs := changes.pop("jobid", changes.pop("job", None)):
-        for id in _targets(channel, [jobs]):
-            channel.call("Update", id=id, **_job_changes(channel, id, changes))
+        is_for_array = any(key.startswith("array") for key in changes)
+        for id in _targets(channel, [jobs if is_for_array else lookup.own_job(jobs) or jobs]):
+            _update_job(channel, id, changes)
     else:
         raise BadOption("update needs JobId= or NodeName=")
+
+
+def _update_job(channel: Channel, id: str, changes: dict[str, str]) -> None:
+    """Update changes the tasks of an array that have yet to start, and Slurm changes all."""
+    job = channel.call("Update", id=id, **_job_changes(channel, id, changes))["job"]
+    changes = {key: value for key, value in changes.items() if not key.startswith("array")}
+    if not job["array"] or not changes:
+        return
+    for task in lookup.pages(channel, ids=[id], tasks=True, states=["starting", "running", "suspended"]):
+        if task["id"] != id:
+            with contextlib.suppress(WrongState):  # It has just ended.
+                channel.call("Update", id=task["id"], **_job_changes(channel, task["id"], changes))
 
 
 def _job_changes(channel: Channel, id: str, changes: dict[str, str]) -> dict[str, Any]:

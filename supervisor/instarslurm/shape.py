@@ -68,6 +68,9 @@ def _gpus_of_the_node(given: Given) -> int | None:
         name, *rest = resource.removeprefix("gres:").removeprefix("gres/").split(":")
         if name not in ("gpu", "none", "NONE"):
             raise refusal(f"--gres={resource}", "the only such resource is gpu")
+        last = rest[-1] if rest else "1"
+        if not values.is_number(last) and (len(rest) > 1 or not last.strip("+-.0123456789kKmM")):
+            raise Failure(f"--gres={resource} must end in a whole number of GPUs")
         number = int(rest[-1]) if rest and values.is_number(rest[-1]) else int(name == "gpu")
         counts["gres"] = counts.get("gres", 0) + number
     if len(set(counts.values())) > 1:

@@ -5,14 +5,16 @@ Run tasks, and wait for them. Inside a job, or with --jobid, they are a step of 
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import math
 import os
 import time
 
-from instar.errors import WrongState
+from instar.errors import CannotStart, WrongState
 from instar.text import to_wire
 from instarslurm import allocation, job_options, labels, launch, lookup, values, variables
-from instarslurm.failure import BadOption, Failure
+from instarslurm.failure import BadOption, Failure, say
 from instarslurm.options import refusal
 from instarslurm.shape import Shape
 from instarslurm.tasks import Tasks
@@ -36,15 +38,15 @@ def main(channel: Channel, words: list[str]) -> int:
         raise Failure("give a command to run")
     if ":" in command[:1]:
         raise refusal("heterogeneous jobs", "run each part by itself")
-    inherited = job_options.from_variables("srun", syntax)
-    given = job_options.merged(inherited, typed)
+    number = typed.get("jobid") or os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
+    given = job_options.merged(job_options.from_variables("srun", syntax, is_step=bool(number)), typed)
     if given.get("mpi", "none") != "none":
         raise refusal(f"--mpi={given['mpi']}", "start MPI programs with mpirun")
     if given.get("kill-on-bad-exit", "") not in ("", "0", "1"):
         raise BadOption("--kill-on-bad-exit takes 0 or 1")
     session = launch.Launch("srun", channel)
     session.kills_on_failure = given.get("kill-on-bad-exit", "0") != "0"
-    if number := given.get("jobid") or os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"):
+    if number:
         if unusable := typed.keys() & set(_FOR_JOBS_ONLY):
             raise refusal(f"--{min(unusable)} for a step", "give it to the job")
         _run_step(channel, session, number, given, command)
@@ -74,7 +76,7 @@ def _run_step(channel: Channel, session: launch.Launch, number: str, given: Give
     tasks = Tasks(given, command, shape.tasks or 1)
     env = variables.exported(given, logs_in=False)
     request: dict[str, Any] = allocation.process(given) | {
-        "command": launch.command(command),
+        **session.program(command),
         "name": to_wire(given.get("job-name") or os.path.basename(command[0]))[:256],
         "labels": labels.of("step", {"ntasks": str(tasks.count)}),
         "inJob": job.id,
@@ -84,11 +86,11 @@ def _run_step(channel: Channel, session: launch.Launch, number: str, given: Give
     share = _share(given, shape, job)
     # One that runs inside a task, or comes from outside to look, would wait for the work that it belongs to.
     takes_turns = own_id and "overlap" not in given and "SLURM_STEP_ID" not in os.environ
-    id = _submit(channel, request | {"share": share if takes_turns else None}, job.id)
-    session.watch(id)
-    gpus = list(range(share["gpus"] or job.job["gpus"]) if shape.gpus != 0 else ())
+    id = _submit_in_turn(channel, request | {"share": share}, job, given) if takes_turns else _submit(channel, request)
+    gpus = list(range(share["gpus"]))
     if takes_turns and share["gpus"]:
         gpus = channel.call("GetJob", id=id)["job"]["share"]["gpuPositions"]
+    session.watch(id)
     if session.await_start(job.job["uid"]):
         session.run(tasks.make(job, lookup.step_number(id, job.kind), gpus, request["cwd"], session.streams))
 
@@ -96,9 +98,7 @@ def _run_step(channel: Channel, session: launch.Launch, number: str, given: Give
 def _running(channel: Channel, id: str) -> View:
     job = channel.call("GetJob", id=id)["job"]
     if job["array"] and job["array"].get("numbered"):  # Its last task has its number.
-        from instarslurm import indices
-
-        job = channel.call("GetJob", id=f"{id}_{indices.expand(job['array']['indices'])[-1]}")["job"]
+        job = channel.call("GetJob", id=f"{id}_{lookup.index_at(job, job['array']['tasks'] - 1)}")["job"]
     if job["finishedAt"] is not None:
         raise Failure(f"job {id} has ended, so it can take no step; if SLURM_JOB_ID names it, unset that")
     return View(job)
@@ -122,7 +122,7 @@ def _share(given: Given, shape: Shape, job: View) -> dict[str, Any]:
         cpus *= int(per_task)
     if cpus == 1:
         cpus = min(cpus, limit)
-    memory, gpus = (shape.memory or 0) * values.MIB, shape.gpus or 0
+    memory, gpus = (shape.memory or 0) * values.MIB, job.job["gpus"] if shape.gpus is None else shape.gpus
     for asked, has, what in ((cpus, limit, "CPUs"), (gpus, job.job["gpus"], "GPUs")):
         if asked > has:
             raise Failure(f"the step needs {asked} {what}, and job {job.id} has {has:g}; ask for more in the job")
@@ -135,12 +135,28 @@ def _variables(row: View) -> dict[str, str]:
     """For a step that is started from outside its job."""
     job = row.job
     found = variables.of_job(row.name, job["user"], job["uid"], labels.options(job["labels"]), row.cpus, job["gpus"])
-    found |= {"SLURM_JOB_ID": row.number, "SLURM_JOBID": row.number}
+    found |= {"SLURM_JOB_ID": row.number, "SLURM_JOBID": row.number, variables.OWNER_VARIABLE: row.id}
     return found | ({"SLURM_ARRAY_JOB_ID": row.array_id, "SLURM_ARRAY_TASK_ID": row.task_ids} if row.task_ids else {})
 
 
-def _submit(channel: Channel, request: dict[str, Any], job_id: str) -> str:
+def _submit_in_turn(channel: Channel, request: dict[str, Any], job: View, given: Given) -> str:
+    """Of the steps that wait, only the first holds a connection. The others wait for a lock, which is its user's."""
+    try:
+        return _submit(channel, request | {"now": True})
+    except CannotStart:
+        channel.close()
+    if "quiet" not in given:
+        say("srun", f"this step waits for others of job {job.id} to end; with --overlap it would run beside them")
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # In a container, the job's process may be out of sight.
+            stack.callback(os.close, line := os.open(f"/proc/{job.job['pid']}/fd", os.O_RDONLY))
+            fcntl.flock(line, fcntl.LOCK_EX)
+        return _submit(channel, request)
+
+
+def _submit(channel: Channel, request: dict[str, Any]) -> str:
     """A job may be suspended while its step is on the way. Then we are frozen too, or are about to be."""
+    job_id = request["inJob"]
     while True:
         try:
             return str(channel.call("Submit", **request)["id"])

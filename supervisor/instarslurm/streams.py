@@ -6,6 +6,7 @@ labels or whole lines, input for several tasks, and all that goes to or from a t
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import errno
 import fcntl
@@ -131,18 +132,24 @@ class Streams:
     def start(self) -> None:
         if self._terminal is not None:
             self._cooked = termios.tcgetattr(0)
+            atexit.register(self.give_back_terminal)
             tty.setraw(0, termios.TCSADRAIN)
         if self._readers:
             spawn(self._feed)
 
-    def finish(self) -> None:
-        """Once the tasks have ended, it copies what they left."""
-        os.close(self._end)
-        for copier in self._copiers:
-            copier.join()
-        if self._cooked:
+    def give_back_terminal(self) -> None:
+        cooked, self._cooked = self._cooked, None
+        if cooked:
             with contextlib.suppress(termios.error):  # It may have hung up.
-                termios.tcsetattr(0, termios.TCSADRAIN, self._cooked)
+                termios.tcsetattr(0, termios.TCSANOW, cooked)
+
+    def finish(self, seconds: float | None) -> bool:
+        """Once the tasks have ended, it copies what they left. Returns whether that was done in time."""
+        os.close(self._end)
+        until = seconds and time.monotonic() + seconds
+        for copier in self._copiers:
+            copier.join(until and max(until - time.monotonic(), 0))
+        return not any(copier.is_alive() for copier in self._copiers)
 
     def _feed(self) -> None:
         try:

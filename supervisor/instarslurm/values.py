@@ -1,6 +1,7 @@
 """Slurm's ways to write a number, a duration, a size, a signal and a moment."""
 
 import math
+import os
 import re
 import signal
 import time
@@ -10,6 +11,7 @@ from instarslurm.options import Given
 
 MIB = 1 << 20
 _UNITS = "KMGT"
+_STAMP = os.environ["SLURM_TIME_FORMAT"] if "%" in os.environ.get("SLURM_TIME_FORMAT", "") else "%Y-%m-%dT%H:%M:%S"
 _HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _STEPS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 7 * 86400}
 _DATES = ("%Y-%m-%d", "%m/%d/%y", "%m/%d/%Y", "%m.%d.%y", "%m%d%y", "%m/%d", "%m.%d", "%m%d")
@@ -133,4 +135,4 @@ def size(amount: int, unit: str | None = None) -> str:
 
 
 def stamp(at: float | None, unknown: str = "Unknown") -> str:
-    return unknown if at is None else time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(at))
+    return unknown if at is None else time.strftime(_STAMP, time.localtime(at))

@@ -9,6 +9,7 @@ from instarslurm.failure import Failure
 from instarslurm.hosts import NODE
 from instarslurm.options import Given, listed
 
+OWNER_VARIABLE = "INSTAR_SLURM_JOB"  # The job that the SLURM_* variables describe. `instar submit` passes those on.
 _OF_OPTIONS = {
     "account": "SLURM_JOB_ACCOUNT",
     "constraint": "SLURM_JOB_CONSTRAINTS",

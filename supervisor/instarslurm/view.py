@@ -48,7 +48,6 @@ _WAITS = {  # By how the daemon's own reason begins.
     "waits": "BeginTime",
     "its array is suspended": "JobHeldAdmin",
 }
-_LAUNCHER_WORDS = 4  # Before the command of an srun: see `launch.command`.
 
 
 def states_named(names: list[str]) -> set[str]:
@@ -64,16 +63,18 @@ def states_named(names: list[str]) -> set[str]:
 class View:
     """With `waiting`, it stands for those tasks of the array `job`, which have never started."""
 
-    def __init__(self, job: dict[str, Any], waiting: list[int] | None = None) -> None:
+    def __init__(self, job: dict[str, Any], waiting: indices.Spans | None = None) -> None:
         self.array, self.waiting = job["array"], waiting
         self.job = job if waiting is None else _unstarted(job)
         self.state = _STATES.get(self.job["state"], "RUNNING")
 
     def option(self, name: str, default: str = "") -> str:
-        return str(self.job["labels"].get(f"{labels.KIND}.{name}", default))
+        return str(self.job["labels"].get(f"{labels.KIND}.{name}") or default)
 
     def each_task(self) -> list[View]:
-        return [View(self.job, [index]) for index in self.waiting] if self.waiting else [self]
+        if self.waiting is None:
+            return [self]
+        return [View(self.job, [range(index, index + 1)]) for span in self.waiting for index in span]
 
     @property
     def kind(self) -> str:
@@ -91,14 +92,15 @@ class View:
     def task_ids(self) -> str | None:
         if self.waiting is None:
             return None if self.job["arrayIndex"] is None else str(self.job["arrayIndex"])
-        has_throttle = self.throttle and len(self.waiting) > 1
-        return indices.compress(self.waiting) + (f"%{self.throttle}" if has_throttle else "")
+        has_throttle = self.throttle and indices.count(self.waiting) > 1
+        return indices.text_of(self.waiting) + (f"%{self.throttle}" if has_throttle else "")
 
     @property
     def id(self) -> str:
         if self.waiting is None:
             return str(self.job["id"])
-        return f"{self.array_id}_[{self.task_ids}]" if len(self.waiting) > 1 else f"{self.array_id}_{self.task_ids}"
+        tasks = f"[{self.task_ids}]" if indices.count(self.waiting) > 1 else self.task_ids
+        return f"{self.array_id}_{tasks}"
 
     @property
     def number(self) -> str:
@@ -106,7 +108,7 @@ class View:
 
     @property
     def order(self) -> tuple[int, int]:
-        return int(self.array_id), self.waiting[0] if self.waiting else self.job["arrayIndex"] or 0
+        return int(self.array_id), self.waiting[0][0] if self.waiting else self.job["arrayIndex"] or 0
 
     @property
     def name(self) -> str:
@@ -226,7 +228,7 @@ class View:
         words = self.job["command"]
         if self.kind == "batch":
             return " ".join([self.option("script"), *words[1:]]) if self.option("script") else "(null)"
-        return " ".join(words[_LAUNCHER_WORDS:] if self.kind else words) or "(null)"
+        return " ".join(words[1:] if self.kind else words) or "(null)"
 
     def file(self, stream: str) -> str:
         """Until a job starts, the daemon has not filled in its names."""

@@ -26,7 +26,7 @@ def appears(slurm, name):
 
 def test_steps_and_waits_in_flight_survive_everything(slurm):
     node, task = slurm.node, f"sh -c 'echo before; {GATE.format('go')}; echo after'"
-    script = f"srun -l {task} & {GATE.format('next')}; srun -n1 echo in turn; wait; exit 5"
+    script = f"srun -l {task} & {GATE.format('next')}; srun -Qn1 echo in turn; wait; exit 5"
     waiter = slurm.popen("sbatch", "--wait", "-n2", "--wrap", script)
     alone = until(lambda: slurm.output(1).count("before") == 2) and slurm.popen("sh", "-c", f"srun {task}")
     assert alone.stdout.readline() == "before\n"
@@ -241,3 +241,69 @@ def test_submit_names_the_command_that_reads_directives(node):
     for words in (("submit", "./job.sh"), ("submit", "--script", script), ("run", "sh", "job.sh")):
         assert "`instar slurm sbatch` reads them" in node.cli(*words).stderr
     assert node.cli("submit", "cat", "job.sh").stderr == ""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_more_steps_than_connections(idle, user_named):
+    slurm = Slurm(idle, '[access]\nusers = ["nobody"]\n[rpc]\nmax_connections_per_user = 3\n')
+    slurm.work.chmod(0o777)
+    ann = user_named("nobody")
+    step = f"{ann.command('instar-slurm')} srun -n1 sh -c 'touch $0; {GATE.format('go')}' step$i"
+    script = f"for i in $(seq 10); do {step} & done; wait"
+    ann.run("instar-slurm", "sbatch", "-n4", "-D", slurm.work, "--wrap", script, env=slurm.env)
+    until(lambda: slurm.output(1).count("waits for others") == 6 and len(list(slurm.work.glob("step*"))) == 4)
+    assert ann.run("instar-slurm", "squeue", "-ho%t", env=slurm.env).stdout == "R\n"
+    (slurm.work / "go").touch()
+    slurm.node.client.wait("1")
+    assert len(list(slurm.work.glob("step*"))) == 10 and "error" not in slurm.output(1)
+
+
+def test_a_name_chooses_only_its_own_job(slurm):
+    ids = [slurm.sbatch("true", "-H", "-J", name) for name in ("a", "b", "a,b", "seed=1")]
+    slurm.run("scancel", "-n", "a,b")
+    slurm.run("scontrol", "release", "Name=seed=1")
+    slurm.node.client.wait(ids[3])
+    assert [slurm.node.client.get_job(id).state for id in ids] == ["queued", "queued", "cancelled", "succeeded"]
+
+
+def test_an_update_reaches_the_tasks_that_run(slurm):
+    id = slurm.sbatch("sleep 600", "-a", "0-2%2", "-t", "10")
+    slurm.node.in_run(f"{id}_1", 1)
+    slurm.run("scontrol", "update", f"JobId={id}", "TimeLimit+=5", "JobName=new")
+    assert slurm.run("squeue", "-ho%l", "-n", "new").stdout.split() == ["15:00"] * 3
+
+
+def test_a_job_of_instars_does_not_pass_for_the_one_that_submitted_it(slurm):
+    slurm.sbatch(f"{slurm.node.bin}/instar run -n -- srun sh -c 'echo $INSTAR_STEP_ID'")
+    assert slurm.node.client.wait("1").state == "succeeded" and slurm.output(1) == "1.1\n"
+
+
+def test_a_huge_array_is_listed_in_one_page(slurm):
+    id = slurm.sbatch("true", "-H", "-a", "0-999999")
+    slurm.run("scancel", f"{id}_[7,500000]")
+    page = slurm.node.client.list_jobs(ids=[id], tasks=True)
+    assert ([job.id for job in page.jobs], page.next) == ([id, f"{id}_7", f"{id}_500000"], None)
+    assert slurm.run("squeue", "-ho%i").stdout == f"{id}_[0-6,8-499999,500001-999999]\n"
+
+
+def test_a_launch_is_all_or_nothing_and_a_mistake_makes_no_folder(slurm):
+    for rank in range(5):
+        (slurm.work / f"in{rank}").touch()
+    assert "cannot open" in slurm.run("srun", "-n6", "-i", "in%t", "touch", "ran", status=1).stderr
+    slurm.node.client.wait("1")
+    assert "write the path out" in slurm.run("sbatch", "-o", "~/log", "--wrap", "true", status=1).stderr
+    assert not {"ran", "~"} & set(os.listdir(slurm.work))
+    assert slurm.run("env", "SLURM_NTASKS=2", "srun", "echo", "x").stdout == "x\nx\n"
+    assert "one node" in slurm.run("env", "SLURM_NNODES=2", "srun", "true", status=1).stderr
+
+
+def test_srun_needs_no_daemon_and_no_reader_to_end(slurm):
+    stalled = slurm.popen("srun", "-l", "yes")
+    assert stalled.stdout.readline() == "0: y\n"
+    stalled.terminate()
+    assert stalled.wait(PATIENCE) == 143
+    srun = slurm.popen("srun", "sh", "-c", "echo up; exec sleep 600")
+    assert srun.stdout.readline() == "up\n"
+    slurm.node.cli("shutdown")
+    srun.terminate()
+    assert srun.wait(PATIENCE) == 143

@@ -81,6 +81,12 @@ def test_shapes(line, tasks, cpus, gpus, memory):
     assert (shape.tasks, shape.cpus, shape.gpus, shape.memory) == (tasks, cpus, gpus, memory)
 
 
+@pytest.mark.parametrize("gres", ["gpu:a100:2x", "gpu:2k", "gpu:-1", "gpu:1.5", "gpu:"])
+def test_a_number_of_gpus_is_not_guessed(gres):
+    with pytest.raises(Failure, match="whole number of GPUs"):
+        Shape({"gres": gres})
+
+
 @pytest.mark.parametrize("line", ["-N 2", "-N 2-4", "-n 4 --ntasks-per-node 2", "-w a[1-2]", "-G 4 --gpus-per-node 2"])
 def test_what_needs_several_nodes_is_refused(line):
     with pytest.raises(Failure, match="on one node"):
@@ -130,9 +136,14 @@ def test_any_value_is_read_or_refused(text):
             assert str(error)
 
 
-@given(st.sets(st.integers(0, 60), min_size=1))
-def test_indices_and_hosts_come_back(numbers):
-    assert indices.expand(indices.compress(sorted(numbers))) == sorted(numbers)
+@given(st.sets(st.integers(0, 60), min_size=1), st.integers(0, 9), st.sets(st.integers(0, 60)))
+def test_indices_and_hosts_come_back(numbers, skipped, others):
+    spans = indices.spans_of(sorted(numbers))
+    assert indices.expand(indices.text_of(spans)) == sorted(numbers)
+    left = indices.without(indices.after(spans, skipped), others)
+    assert [index for span in left for index in span] == [
+        each for each in sorted(numbers)[skipped:] if each not in others
+    ]
     for names in ([f"n{each}" for each in sorted(numbers)], [f"n{each:02}" for each in numbers]):
         assert hosts.expand(hosts.compress(names)) == names
 

@@ -45,6 +45,10 @@ class User:
         env = {**env, "PYTHONPATH": str(self._packages)}
         return subprocess.Popen([self._python, "-c", code, *arguments], env=env, cwd="/", **identity, **pipes | options)
 
+    def command(self, program):
+        """For a shell script, in a job that `popen` has submitted."""
+        return f"{self._python} -c 'import sys; from {_ENTRY[program]} import main; sys.exit(main())'"
+
     def run(self, program, *arguments, status=0, **options):
         process = self.popen(program, *arguments, **options)
         out, err = process.communicate(timeout=PATIENCE * 2)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from instar.messages import ArraySummary
 from instard.api.lookup import find
 from instard.errors import refusal
 from instard.model import arrays
@@ -10,6 +11,7 @@ from instard.model.job import Record
 from instard.store import Store
 from instard.store.bodies import encode
 
+_FEW = 1000
 _TASKS = re.compile(r"([0-9]+)_\[(.*)\]")
 
 
@@ -29,6 +31,9 @@ def named(store: Store, ids: list[str], after: int, *, tasks: bool) -> Iterator[
                 yield _listed(position, record)
             summary = record.job.array if record and tasks else None
             array, spans = id, list(arrays.ranges(summary.indices)) if summary else []
+            if summary and position + summary.tasks > after and (few := _few_rows(store, id, summary)) is not None:
+                yield from (_listed(position + at, store.jobs.get(task)) for at, task in few if position + at > after)
+                position, spans = position + summary.tasks, []
         for span in spans:
             for offset in range(max(after - position, 0), len(span)):
                 task = f"{array}_{span[offset]}"
@@ -36,6 +41,13 @@ def named(store: Store, ids: list[str], after: int, *, tasks: bool) -> Iterator[
                     position + offset + 1, store.jobs.get(task) if match or store.jobs.has_row(task) else None
                 )
             position += len(span)
+
+
+def _few_rows(store: Store, id: str, summary: ArraySummary) -> list[tuple[int, str]] | None:
+    """The place, from 1, and the id of each task that has a record. None if a look at every index costs no more."""
+    if summary.tasks <= _FEW or len(ids := store.jobs.all_member_ids(id, _FEW)) == _FEW:
+        return None
+    return sorted(((arrays.position_of(summary, int(task.partition("_")[2])) or 0) + 1, task) for task in ids)
 
 
 def _listed(position: int, record: Record | None) -> tuple[int, Record | None, int]:

@@ -120,6 +120,8 @@ class Submission:
         job, spec = admit_step(request, call.caller, parent.job)
         if request.share:
             job.share = shares.take(request.share, parent.job, [step.job for step in self._store.jobs.steps(parent)])
+            if job.share is None and request.now:
+                raise refusal("CannotStart", f"this step cannot start now: the others of job {id} leave too little")
             if job.share is None:
                 return Wait(topics.steps_of(id))
         inheritance.inherit(spec, request, call, job.uid, self._config.jobs.rlimits)
@@ -167,7 +169,7 @@ def _bars_downgrade(request: m.SubmitRequest) -> bool:
     has_values = request.sweep or request.each is not None
     starts_otherwise = request.rlimits or request.script is not None or request.append or request.warn_to != "main"
     fills_in = request.run_env or any(placeholders.has_named(path or "") for path in (request.output, request.error))
-    has_places = request.make_folders or request.numbered
+    has_places = request.make_folders or request.numbered or request.share
     return bool(waits or runs_again or has_values or starts_otherwise or fills_in or has_places)
 
 

@@ -54,7 +54,7 @@ def index_at(summary: ArraySummary, position: int) -> int:
     raise IndexError(position)
 
 
-def _position_of(summary: ArraySummary, index: int) -> int | None:
+def position_of(summary: ArraySummary, index: int) -> int | None:
     before = 0
     for span in ranges(summary.indices):
         if index in span:
@@ -73,7 +73,7 @@ def indices_between(summary: ArraySummary, first: int, end: int) -> Iterator[int
 def task_of(array: Record, index: int) -> Record | None:
     """A task that has no record of its own: queued, or cancelled with its array."""
     job = array.job
-    position = _position_of(job.array, index) if job.array else None
+    position = position_of(job.array, index) if job.array else None
     if job.array is None or position is None:
         return None
     if array.is_finished and not array.stop:

@@ -81,7 +81,7 @@ def _wrap_up(transition: Transition, before: str) -> None:
     if record.is_finished and job.elapsed_seconds is None:
         job.elapsed_seconds = record.elapsed(transition.now)
     is_first_run_under_way = job.pid and record.run.number == 1 and not record.runs_again
-    needs_us_to_the_end = job.retries or job.preemptible or job.script or job.warn_to != "main"
+    needs_us_to_the_end = job.retries or job.preemptible or job.script or job.share or job.warn_to != "main"
     if record.is_finished or (is_first_run_under_way and not needs_us_to_the_end):
         record.bars_downgrade = False
     if job.parent and record.kind == "task" and before != arrays.standing(record):

@@ -17,6 +17,10 @@ await '[[ $(wc -l <heard) == 2 ]]'
 run 'scancel --batch --signal=SIGUSR2 1'
 await '[[ -s synced ]]'
 run 'sort heard; cat synced; rm heard'
+run 'scancel --full -s USR1 1'
+await '[[ $(sort -u heard | wc -l) == 3 ]]'
+sleep 1 # A second one would have come by now.
+run 'sort heard; rm heard'
 run 'scancel 1.0'
 accounted_as 1.0 CANCELLED
 run 'squeue -h -o %T; scancel 1; rm *.up'

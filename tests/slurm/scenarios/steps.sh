@@ -31,6 +31,11 @@ for step in 1 2 3 4; do
         rmdir gpu$CUDA_VISIBLE_DEVICES && echo in turn' 2>/dev/null &
 done
 wait
+# A step that names no GPUs takes them all.
+for step in 1 2; do
+    srun --exact -n1 --mem 100 sh -c 'mkdir all && sleep 0.3 && rmdir all && echo alone' 2>/dev/null &
+done
+wait
 srun -n1 sh -c 'exit 7' 2>/dev/null
 END
 run 'sbatch -WQ job.sh'

@@ -1,0 +1,36 @@
+"""The connection to the daemon."""
+
+from __future__ import annotations
+
+import time
+
+from instar._channel import Channel
+from instar.errors import LimitExceeded
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from instar._link import Deadline
+
+
+class Connection(Channel):
+    """A loop in a script can start more commands at once than its user may have connections. They wait their turn."""
+
+    def call(self, method: str, deadline: Deadline | None = None, /, **parameters: object) -> dict[str, Any]:
+        began = time.monotonic()
+        while True:
+            try:
+                return super().call(method, deadline, **parameters)
+            except LimitExceeded as error:
+                waited = time.monotonic() - began
+                if "rpc.max_connections" not in str(error) or waited >= self.patience:
+                    raise
+            time.sleep(min(0.05 + waited / 4, 2))
+
+
+def another(channel: Channel, patience: float) -> Channel:
+    """For another thread."""
+    other = Connection(channel.path, patience)
+    other.expect_daemon()
+    return other
