@@ -27,6 +27,7 @@ ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 PATIENCE = float(os.environ.get("INSTAR_TEST_PATIENCE", 60))
 IN_GUEST = "INSTAR_TEST_GUEST" in os.environ
+POLL_SECONDS = 0.25 if IN_GUEST else 0.01  # Under emulation, looking more often starves what is waited for.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("INSTAR_")}
 ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each daemon would compile all of its code.
 
@@ -40,7 +41,7 @@ def until(condition, what=""):
     give_up = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < give_up, f"gave up waiting for {what or condition}"
-        time.sleep(0.01)
+        time.sleep(POLL_SECONDS)
     return value
 
 
