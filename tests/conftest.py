@@ -20,13 +20,23 @@ if not IN_GUEST:  # It runs no property test, and compiling hypothesis is slow u
 os.umask(0o022)
 
 
-@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by these marks.
+def module_fixtures(item):
+    """Each with its parameter, if it has one."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    found = item._fixtureinfo.name2fixturedefs.items()
+    return [f"{name}{parameters.get(name, '')}" for name, definitions in found if definitions[-1].scope == "module"]
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by these marks, and xdist groups by them.
 def pytest_collection_modifyitems(items):
     for item in items:
         if "daemons" in item.fixturenames:
             item.add_marker(pytest.mark.daemon)
         if item.get_closest_marker("long"):  # A last resort: each wait in a test has a deadline of its own.
             item.add_marker(pytest.mark.timeout(1200))
+        if (fixtures := module_fixtures(item)) and not item.get_closest_marker("xdist_group"):
+            # Or each worker would start a daemon of its own for the module.
+            item.add_marker(pytest.mark.xdist_group("-".join([item.path.stem, *sorted(fixtures)])))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before the test's fixtures are set up.
