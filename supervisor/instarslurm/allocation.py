@@ -40,16 +40,25 @@ def here() -> str:
 
 def process(given: Given) -> dict[str, Any]:
     """The fields of Submit that a job and a step have alike."""
-    if given.get("propagate", "").upper() not in ("", "ALL"):
-        raise refusal(f"--propagate={given['propagate']}", "a job gets all of your resource limits")
     umask = os.umask(0)
     os.umask(umask)
     cwd = os.path.normpath(os.path.join(here(), given.get("chdir", "")))
     request = {"cwd": to_wire(cwd), "umask": umask, "inherit": ["rlimits", "groups", "nice"]}
+    if (limits := given.get("propagate", "").upper()) not in ("", "ALL"):
+        request |= {"inherit": ["groups", "nice"], "rlimits": _own_limits(set(limits.split(",")) - {"NONE"})}
     if "time" in given:
         seconds = values.time_limit(given["time"])
         request |= {"unlimitedTime": True} if seconds == math.inf else {"timeSeconds": seconds}
     return request
+
+
+def _own_limits(names: set[str]) -> dict[str, str]:
+    import resource
+
+    if unknown := [name for name in names if not hasattr(resource, f"RLIMIT_{name}")]:
+        raise Failure(f"--propagate takes ALL, NONE or limits such as STACK,NOFILE, and not {min(unknown)!r}")
+    pairs = {name.lower(): resource.getrlimit(getattr(resource, f"RLIMIT_{name}")) for name in names}
+    return {name: ":".join("unlimited" if each < 0 else str(each) for each in pair) for name, pair in pairs.items()}
 
 
 def account_of(given: Given) -> tuple[str, int]:

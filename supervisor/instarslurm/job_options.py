@@ -29,10 +29,10 @@ _OWN = {
     ),
     "salloc": ("I:immediate? no-shell", "bell no-bell wait-all-nodes=", "K:kill-command? x11?"),
     "srun": (
-        f"{_FILES} I:immediate? jobid= K:kill-on-bad-exit? l:label mpi= multi-prog overlap pty u:unbuffered",
+        f"{_FILES} I:immediate? jobid= K:kill-on-bad-exit? l:label mpi= multi-prog overlap pty u:unbuffered W:wait=",
         "accel-bind= bcast? bcast-exclude= compress? cpu-bind|cpu_bind= X:disable-status exact msg-timeout="
         " E:preserve-env quit-on-interrupt r:relative= resv-ports? send-libs? slurmd-debug= T:threads= whole",
-        "epilog= het-group= Z:no-allocate prolog= task-epilog= task-prolog= test-only W:wait= x11?",
+        "epilog= het-group= Z:no-allocate prolog= task-epilog= task-prolog= test-only x11?",
     ),
 }
 

@@ -63,7 +63,7 @@ class Launch:
         self.streams = Streams()
         self.kills_on_failure = False
         self.names_tasks = True
-        self._id = ""
+        self._id = self._title = ""
         self._link: socket.socket | None = None
         self._statuses: dict[int, int] = {}
         self._ending: dict[str, Any] | InstarError | None = None
@@ -90,12 +90,13 @@ class Launch:
         allocation.variables |= self.variable
         id = allocation.submit()
         job = self._channel.call("GetJob", id=id)["job"]
-        self.watch(id)
+        self.watch(id, f"job {id}")
         if job["state"] == "queued" and job["reason"] and "quiet" not in given:
             say(self._name, f"job {id} is queued: {job['reason']}")
         return id, self.await_start(job["uid"], patience)
 
-    def watch(self, id: str) -> None:
+    def watch(self, id: str, title: str) -> None:
+        self._title = title
         self._id, self._channel.patience = id, math.inf  # The tasks go on however long the daemon is away.
         signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
         for signum in (*_CANCELLING, *launcher.FORWARDED, signal.SIGWINCH):
@@ -211,7 +212,7 @@ class Launch:
 
     def _report_ending(self) -> int:
         """Says what the statuses of the tasks do not, and returns the status that the daemon's verdict stands for."""
-        job, what = self._ending, f"{'step' if '.' in self._id else 'job'} {self._id}"
+        job, what = self._ending, self._title
         if not isinstance(job, dict):
             if self._has_every_status():
                 return 0
@@ -227,7 +228,7 @@ class Launch:
         if signum == signal.SIGWINCH:
             self.streams.resize()
         elif signum == signal.SIGINT and self._stopped_by == signal.SIGINT:
-            raise Failure(f"not waiting for the daemon any longer; see `squeue` for job {self._id}", 128 + signum)
+            raise Failure(f"not waiting for the daemon any longer; see `squeue` for {self._title}", 128 + signum)
         elif signum in _CANCELLING or self._link is None or (signum == signal.SIGINT and self._interrupts > 1):
             self._stop(signum)
         else:

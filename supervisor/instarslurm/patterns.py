@@ -43,3 +43,10 @@ def appends(given: Given) -> bool:
     if not mode or not ("append".startswith(mode) or "truncate".startswith(mode)):
         raise Failure(f"--open-mode takes append or truncate, not {mode!r}")
     return mode.startswith("a")
+
+
+def require_no_shell_word(pattern: str, cwd: str) -> None:
+    """Or we would make a folder called ~ or $HOME."""
+    folder = os.path.dirname(pattern)
+    if (folder.startswith("~") or "$" in folder) and not os.path.isdir(os.path.join(cwd, folder)):
+        raise Failure(f"no shell reads the name {pattern}, so ~ and $ mean nothing there; write the path out")

@@ -52,9 +52,16 @@ def _shell() -> str:
         return "/bin/sh"
 
 
+def _is_in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:  # It is no terminal, or not our controlling one.
+        return os.isatty(0)
+
+
 def _task(session: Launch) -> Task:
     streams = session.streams
-    if os.isatty(0) and os.isatty(1):
+    if os.isatty(1) and _is_in_foreground():
         terminal = streams.terminal()
         task = Task({}, [terminal, os.dup(terminal), os.dup(terminal if os.isatty(2) else 2)])
         task.has_terminal = True

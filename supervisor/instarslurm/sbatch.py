@@ -135,7 +135,7 @@ def _add_files(allocation: Allocation, given: Given) -> None:
     named = {"output": given.get("output") or ("slurm-%A_%a.out" if is_array else "slurm-%j.out")}
     named |= {"error": given["error"]} if given.get("error") else {}
     for pattern in named.values():
-        _require_no_shell_word(pattern, allocation.request["cwd"])
+        patterns.require_no_shell_word(pattern, allocation.request["cwd"])
     files = {
         stream: patterns.for_batch(to_wire(pattern), allocation.name, allocation.user, is_array=is_array)
         for stream, pattern in named.items()
@@ -147,16 +147,11 @@ def _add_files(allocation: Allocation, given: Given) -> None:
     allocation.request |= {**files, "append": patterns.appends(given) or is_shared, "makeFolders": True}
 
 
-def _require_no_shell_word(pattern: str, cwd: str) -> None:
-    """Or we would make a folder called ~ or $HOME."""
-    folder = os.path.dirname(pattern)
-    if (folder.startswith("~") or "$" in folder) and not os.path.isdir(os.path.join(cwd, folder)):
-        raise Failure(f"no shell reads the name {pattern}, so ~ and $ mean nothing there; write the path out")
-
-
 def _wait(channel: Channel, id: str) -> int:
     channel.patience = math.inf  # The job goes on however long the daemon is away.
     job = channel.call("Wait", id=id)["job"]
+    if job["state"] != "succeeded" and not job["reason"].startswith("exited"):  # Its output does not say why.
+        say("sbatch", f"job {id}: {job['reason']}")
     if job["state"] == "succeeded" or not job["array"]:
         return _status(job)
     from instarslurm import lookup

@@ -48,7 +48,7 @@ def main(channel: Channel, words: list[str]) -> int:
     outlive_own_job()
     scancel = _Scancel(channel, given, signum)
     if not ids:
-        rows = lookup.listed(channel, controllable=True, **filters.for_the_daemon(given))
+        rows = lookup.listed(channel, controllable="user" not in given, **filters.for_the_daemon(given))
         scancel.act_on(rows, None, are_named=False)
     for id, step in ids:
         scancel.act_on_named(id, step)

@@ -153,7 +153,7 @@ def _job_changes(channel: Channel, id: str, changes: dict[str, str]) -> dict[str
     for typed, value in changes.items():
         key = next((key for key in _KEYS if len(typed) >= 4 and key.startswith(typed)), None)
         if key is None:
-            raise refusal(f"changing {typed}", "cancel the job, and submit it anew")
+            raise Failure(f"instar cannot change a job's {typed}; cancel the job, and submit it anew")
         if key == "timelimit":
             seconds = _time_limit(channel, id, value)
             request |= {"unlimitedTime": True} if seconds == math.inf else {"timeSeconds": seconds}

@@ -42,6 +42,8 @@ def main(channel: Channel, words: list[str]) -> int:
     given = job_options.merged(job_options.from_variables("srun", syntax, is_step=bool(number)), typed)
     if given.get("mpi", "none") != "none":
         raise refusal(f"--mpi={given['mpi']}", "start MPI programs with mpirun")
+    if given.get("wait", "0") != "0":
+        raise refusal(f"--wait={given['wait']}", "give 0, or --kill-on-bad-exit")
     if given.get("kill-on-bad-exit", "") not in ("", "0", "1"):
         raise BadOption("--kill-on-bad-exit takes 0 or 1")
     session = launch.Launch("srun", channel)
@@ -90,9 +92,10 @@ def _run_step(channel: Channel, session: launch.Launch, number: str, given: Give
     gpus = list(range(share["gpus"]))
     if takes_turns and share["gpus"]:
         gpus = channel.call("GetJob", id=id)["job"]["share"]["gpuPositions"]
-    session.watch(id)
+    step = lookup.step_number(id, job.kind)
+    session.watch(id, f"step {job.id}.{step}")
     if session.await_start(job.job["uid"]):
-        session.run(tasks.make(job, lookup.step_number(id, job.kind), gpus, request["cwd"], session.streams))
+        session.run(tasks.make(job, step, gpus, request["cwd"], session.streams))
 
 
 def _running(channel: Channel, id: str) -> View:

@@ -31,11 +31,13 @@ class Tasks:
         self._given, self.count = given, count
         self._commands = _programs(words, count) if "multi-prog" in given else {}
         self._appends = patterns.appends(given) or "SLURM_RESTART_COUNT" in os.environ
-        self._gpus_each, self._tasks_to_a_gpu = _binding(given)
+        self._gpu_map = _gpu_map(given.get("gpu-bind", ""))
+        self._gpus_each, self._tasks_to_a_gpu = (0, 1) if self._gpu_map else _binding(given)
         self._has_terminal = "pty" in given and os.isatty(0)
         if "pty" in given and not self._has_terminal:
             say("srun", "warning: stdin is no terminal, so --pty has no effect")
         for stream in ("output", "error"):
+            patterns.require_no_shell_word(given.get(stream, ""), given.get("chdir", ""))
             if values.is_number(given.get(stream, "")):
                 raise refusal(f"a task's number in --{stream}", "give each task a file, with %t in its name")
 
@@ -72,6 +74,10 @@ class Tasks:
             yield task
 
     def _gpus_of(self, rank: int, gpus: list[int]) -> list[int]:
+        if self._gpu_map:
+            if (place := self._gpu_map[rank % len(self._gpu_map)]) >= len(gpus):
+                raise Failure(f"--gpu-bind names GPU {place}, and the step has {len(gpus)}, which count from 0")
+            return [gpus[place]]
         if not gpus or not self._gpus_each:
             return gpus
         first = rank // self._tasks_to_a_gpu * self._gpus_each
@@ -103,6 +109,14 @@ class Tasks:
         return [stdin, stdout, streams.output(err, label=label, by_lines=by_lines, as_terminal=False)]
 
 
+def _gpu_map(text: str) -> list[int]:
+    """For map_gpu:0,1,1: a GPU for each task."""
+    kind, _, places = text.removeprefix("verbose,").partition(":")
+    if kind != "map_gpu" or not all(map(values.is_number, places.split(","))):
+        return []
+    return list(map(int, places.split(",")))
+
+
 def _binding(given: Given) -> tuple[int, int]:
     """How many GPUs each task sees, with 0 for all, and how many tasks in a row see the same."""
     kind, _, number = given.get("gpu-bind", "").removeprefix("verbose").lstrip(",").partition(":")
@@ -111,7 +125,7 @@ def _binding(given: Given) -> tuple[int, int]:
     if kind in ("per_task", "single") and values.is_number(number) and int(number):
         return (int(number), 1) if kind == "per_task" else (1, int(number))
     if kind:
-        raise refusal(f"--gpu-bind={given['gpu-bind']}", "use per_task:N, single:N or none")
+        raise refusal(f"--gpu-bind={given['gpu-bind']}", "use per_task:N, single:N, map_gpu:N,N or none")
     if per_gpu := values.count(given, "ntasks-per-gpu"):
         return 1, per_gpu
     return gpu_count(given.get("gpus-per-task", "0")), 1

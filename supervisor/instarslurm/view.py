@@ -7,7 +7,7 @@ import os
 import re
 import time
 
-from instarslurm import PARTITION, indices, labels, values
+from instarslurm import PARTITION, indices, labels, patterns, values
 from instarslurm.failure import Failure
 from instarslurm.hosts import NODE
 
@@ -232,7 +232,8 @@ class View:
 
     def file(self, stream: str) -> str:
         """Until a job starts, the daemon has not filled in its names."""
-        path, known = self.job[stream], {"number": self.number, "array": self.array_id, "index": self.task_ids or ""}
+        index = self.task_ids if values.is_number(self.task_ids or "") else patterns.NO_INDEX
+        path, known = self.job[stream], {"number": self.number, "array": self.array_id, "index": str(index)}
         if path and not self.has_started and self.job["run"] == 1:
             path = re.sub(r"%%|%\{(number|array|index):?([0-9]{0,2})\}", lambda m: _filled(m, known), path)
         return os.path.join(self.job["cwd"] or "", path) if path else "(null)"

@@ -185,6 +185,12 @@ def test_an_interactive_shell(slurm, command):
         assert terminal.status() == 4 and terminal.echoes()
 
 
+def test_salloc_runs_in_the_background_of_a_terminal(slurm):
+    with Terminal(slurm.node, "run", "--pty", "sh", "-mc", "salloc echo all done & wait $!", env=slurm.env) as terminal:
+        terminal.expect("all done")
+        assert terminal.status() == 0
+
+
 def test_odd_text_breaks_no_row_and_runs_nothing(slurm):
     name, comment = "a|b\n2|COMPLETED $(touch x) \x1b[2J %j", "x JobState=COMPLETED\n\udcff"
     id = slurm.sbatch("true", "-H", "-J", name, "--comment", comment)
@@ -215,6 +221,7 @@ def test_users_control_only_their_own(idle, user_named):
     assert appears(slurm, "new/nobody") == "nobody\n" and (slurm.work / "new").owner() == "nobody"
     for words in (("scancel", roots), ("scontrol", "requeue", roots), ("srun", "--jobid", roots, "true")):
         assert "only" in as_ann(*words, status=1).stderr
+    assert "only" in as_ann("scancel", "-u", "root", status=1).stderr
     as_ann("scancel", "--name", "wrap")
     assert as_ann("squeue", "-ho", "%i %u %t").stdout == f"{roots} root R\n"
     assert as_ann("sacct", "-XnP", "-o", "user").stdout == "nobody\n"
@@ -292,6 +299,8 @@ def test_a_launch_is_all_or_nothing_and_a_mistake_makes_no_folder(slurm):
     assert "cannot open" in slurm.run("srun", "-n6", "-i", "in%t", "touch", "ran", status=1).stderr
     slurm.node.client.wait("1")
     assert "write the path out" in slurm.run("sbatch", "-o", "~/log", "--wrap", "true", status=1).stderr
+    assert "write the path out" in slurm.run("srun", "--error=~/log", "true", status=1).stderr
+    assert "cannot enter" in slurm.run("sbatch", "-W", "-D", "nosuch", "--wrap", "true", status=126).stderr
     assert not {"ran", "~"} & set(os.listdir(slurm.work))
     assert slurm.run("env", "SLURM_NTASKS=2", "srun", "echo", "x").stdout == "x\nx\n"
     assert "one node" in slurm.run("env", "SLURM_NNODES=2", "srun", "true", status=1).stderr

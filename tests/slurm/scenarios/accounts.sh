@@ -2,7 +2,7 @@
 export SBATCH_MEM_PER_NODE=1500
 run 'sbatch -W -J fine -n 2 -t 5 --comment note --wrap "srun true; srun --exact -n1 -J second sh -c \"exit 4\"; true"'
 run 'sbatch -W -J broken --wrap "exit 3"'
-run 'sbatch -W -J killed --wrap "kill -9 \$\$"'
+run 'sbatch -W -J killed --wrap "kill -9 \$\$" 2>/dev/null'
 run 'sbatch -J stopped --wrap "touch up; exec sleep 600"'
 await '[[ -e up ]]'
 accounted_as 4 '^4|RUNNING'

@@ -41,7 +41,7 @@ mkdir sub
 run 'sbatch -W -D sub -o "%A-%a-%J-%n-%s-%t-%%-%q" --wrap "pwd; echo \$SLURM_SUBMIT_DIR"; ls sub; cat sub/*'
 run 'echo old >log; sbatch -WQ -o log --open-mode=append --wrap "echo new"; cat log'
 run 'sbatch -WQ -o log --wrap "echo only"; cat log'
-run 'sbatch -W --wrap "kill -9 \$\$"'
+run 'sbatch -W --wrap "kill -9 \$\$" 2>/dev/null'
 run 'sbatch -W -M instar --parsable --wrap true'
 
 export KEPT=1 OTHER=2

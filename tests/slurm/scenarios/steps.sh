@@ -12,6 +12,8 @@ run 'printf "#!/bin/sh\necho found\n" >prog; chmod +x prog; srun prog'
 run 'printf "0 echo first %%t\n# A comment.\n1-2 echo other %%t %%o\n" >conf; srun -n 3 --multi-prog conf | sort'
 run 'srun -K -n 2 sh -c "[ \$SLURM_PROCID = 0 ] && exit 1; exec sleep 600"'
 run 'srun -G 2 -n 2 --gpus-per-task 1 -l printenv CUDA_VISIBLE_DEVICES | sort'
+run 'srun -W 0 -G 2 -n 3 --gpu-bind=map_gpu:1,0 -l printenv CUDA_VISIBLE_DEVICES | sort'
+run '(ulimit -Ss 4096 -Sn 500; srun --propagate=STACK sh -c "ulimit -s; [ \$(ulimit -n) != 500 ]")'
 run 'salloc -n 2 sh -c "echo \$SLURM_JOB_NAME \$SLURM_NTASKS \${SLURM_PROCID-none}; srun -l printenv SLURM_STEP_ID | sort; exit 3"'
 
 cat >job.sh <<'END'
