@@ -45,7 +45,7 @@ def dependencies():
 def make_share(share):
     """The guest has no network, so it gets a tree with everything installed."""
     tree, no_bytecode = share / "tree", shutil.ignore_patterns("__pycache__")
-    for package in ("protocol/instar", "supervisor/instard", "supervisor/instarctl"):
+    for package in ("protocol/instar", "supervisor/instard", "supervisor/instarctl", "supervisor/instarslurm"):
         shutil.copytree(ROOT / package, tree / "site" / Path(package).name, ignore=no_bytecode)
     compile_for_the_guest(tree / "site")
     for name in ("tests", "deploy", "examples"):

@@ -8,7 +8,7 @@ await '[[ -e up ]]'
 accounted_as 4 '^4|RUNNING'
 run 'sacct -j 4 -P -o JobID,State,End,NodeList'
 run 'scancel 4; sbatch -J never -b now+1hour --wrap true; scancel 5'
-run 'sbatch -W -J tasks -a 1-2 --wrap "exit \$SLURM_ARRAY_TASK_ID"'
+run 'sbatch -W -J tasks -a 1-2 --wrap "exit \$SLURM_ARRAY_TASK_ID" 2>/dev/null'
 run 'srun -J alone --mem 100 true'
 accounted_as 8 '^8|COMPLETED'
 all_ended
