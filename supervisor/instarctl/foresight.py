@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import binascii
+import contextlib
 import os
 import re
 
@@ -82,9 +83,9 @@ def directives(request: dict[str, Any]) -> Iterator[str]:
     """The script is the one that was copied, the program, or the file that is given to a shell."""
     command, head = request["command"], binascii.a2b_base64(request.get("script") or "")
     name = command[1] if os.path.basename(command[0]) in _SHELLS and command[1:] and not head else command[0]
-    path = os.path.join(_native(request["cwd"] or ""), _native(name))
-    if not head and request["cwd"] and os.path.isfile(path) and os.access(path, os.R_OK):
-        with open(path, "rb") as file:
+    path = os.path.join(_native(request.get("cwd") or ""), _native(name))
+    if not head and request.get("cwd") and os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
             head = file.read(_HEAD_BYTES)
     if b"#SBATCH" in head and re.search(rb"(?:^|[\r\n])#SBATCH\b", head[:_HEAD_BYTES]):
         yield f"the #SBATCH lines of {name} have no effect here; `instar slurm sbatch` reads them"
