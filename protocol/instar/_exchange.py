@@ -25,12 +25,18 @@ _KEYED |= {f"{INTERFACE}.{name}" for name in ("StartServices", "RestartServices"
 _KEYED |= {f"{INTERFACE}.{name}" for name in ("RollbackServices", "AbortDeploy", "Requeue", "Rerun", "StartSchedule")}
 
 
+def with_key(method: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not None, and a retry key if the method takes one and has none."""
+    given = {name: value for name, value in parameters.items() if value is not None}
+    if method in _KEYED or f"{INTERFACE}.{method}" in _KEYED:
+        given.setdefault("key", f"auto-{os.urandom(12).hex()}")
+    return given
+
+
 class Exchange:
     def __init__(self, method: str, parameters: dict[str, Any], *, more: bool, patience: float) -> None:
         self._method = method if "." in method else f"{INTERFACE}.{method}"
-        self._parameters = {name: value for name, value in parameters.items() if value is not None}
-        if self._method in _KEYED:
-            self._parameters.setdefault("key", f"auto-{os.urandom(12).hex()}")
+        self._parameters = with_key(method, parameters)
         self.more = more
         self._patience = patience
         self._unparsed = bytearray()

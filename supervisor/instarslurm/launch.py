@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from instarslurm.options import Given
 
 _CANCELLING = (signal.SIGTERM, signal.SIGHUP)
-_KILL_SECONDS = 10.0
+_FORWARDED = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _LOOK_SECONDS = 2.0
 _DAEMON_SECONDS = 2.0  # For a daemon that is stopped, where we can do without it.
 _DRAIN_SECONDS = 5.0  # For a reader of our output that has stalled, once we were told to stop.
@@ -63,12 +63,16 @@ class Launch:
         self.streams = Streams()
         self.kills_on_failure = False
         self.names_tasks = True
+        self.is_beside_tasks = False  # We are in their job, and not its main process.
+        self._was_stopped = False
         self._id = self._title = ""
         self._link: socket.socket | None = None
         self._statuses: dict[int, int] = {}
         self._ending: dict[str, Any] | InstarError | None = None
         self._ended, self._end = os.pipe()
-        self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._signals, self._wakeup = os.pipe()
+        self._heeded = {each for each in (*_CANCELLING, *_FORWARDED) if signal.getsignal(each) != signal.SIG_IGN}
+        self._heeded.add(signal.SIGWINCH)
         self._stopped_by: int | None = None
         self._interrupts = 0
         self._has_terminal = False
@@ -98,14 +102,19 @@ class Launch:
     def watch(self, id: str, title: str) -> None:
         self._title = title
         self._id, self._channel.patience = id, math.inf  # The tasks go on however long the daemon is away.
-        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
-        for signum in (*_CANCELLING, *launcher.FORWARDED, signal.SIGWINCH):
-            if signal.getsignal(signum) != signal.SIG_IGN:
-                signal.signal(signum, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._heeded)
+        spawn(self._listen)
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The job has been given our limits as they were.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._channel.close()
         spawn(self._await_end, connection.another(self._channel, math.inf))
+
+    def _listen(self) -> None:
+        """The daemon signals us only along with all of the job, and the tasks must not get that twice."""
+        while True:
+            got = signal.sigwaitinfo(self._heeded)
+            if not (self.is_beside_tasks and got.si_signo in _FORWARDED and _is_daemon(got.si_pid)):
+                os.write(self._wakeup, bytes([got.si_signo]))
 
     def _await_end(self, channel: Channel) -> None:
         try:
@@ -161,6 +170,9 @@ class Launch:
         link = self._link
         assert link
         self._channel.close()
+        signal.pthread_sigmask(
+            signal.SIG_UNBLOCK, self._heeded
+        )  # Opening a file can take for ever, and nothing runs yet.
         try:
             for task in tasks:
                 variables = {from_wire(name): from_wire(value) for name, value in task.variables.items()}
@@ -172,31 +184,26 @@ class Launch:
                 self._tasks += 1
                 for fd in task.streams:
                     os.close(fd)
+            signal.pthread_sigmask(signal.SIG_BLOCK, self._heeded)
             link.send(marshal.dumps(("go",)))
         except ConnectionError:
             pass  # It was stopped meanwhile.
         self.streams.start()
         with contextlib.suppress(ConnectionError):
             while self._wait_for(link.fileno()) and (report := link.recv(64)):
-                rank, status = map(int, report.split())
+                rank, status, was_stopped = map(int, report.split())
+                self._was_stopped |= bool(was_stopped)
                 if status and self.kills_on_failure and not any(self._statuses.values()):
-                    spawn(self._end_tasks)
+                    self._order("end")
                 self._statuses[rank] = status
         self.streams.give_back_terminal()
         self._have_tasks_ended.set()
 
-    def _end_tasks(self) -> None:
-        """Without the daemon, so the job ends as failed, and not as cancelled."""
-        self._signal_tasks(signal.SIGTERM)
-        time.sleep(_KILL_SECONDS)
-        self._signal_tasks(signal.SIGKILL)
-
     def finish(self) -> int:
         """Returns our exit status."""
         self._wait_for(self._ended)
-        for signum in launcher.FORWARDED + _CANCELLING:  # No task is left to pass them to.
-            if not self._stopped_by and signal.getsignal(signum) != signal.SIG_IGN:
-                signal.signal(signum, signal.SIG_DFL)
+        if not self._stopped_by:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, self._heeded)  # No task is left to pass them to.
         if not self.streams.finish(_DRAIN_SECONDS if self._stopped_by else None) and self._stopped_by:
             return 128 + self._stopped_by
         for rank, status in sorted(self._statuses.items()) if self.names_tasks else ():
@@ -206,8 +213,8 @@ class Launch:
         if self.streams.problem:
             say(self._name, f"error: {self.streams.problem}")
         if self._stopped_by == signal.SIGINT or (self._interrupts and worst == 128 + signal.SIGINT):
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell ends its loop only if we die of the Ctrl-C.
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            signal.raise_signal(signal.SIGINT)  # A shell ends its loop only if we die of the Ctrl-C.
         return worst or of_job or (128 + self._stopped_by if self._stopped_by else int(bool(self.streams.problem)))
 
     def _report_ending(self) -> int:
@@ -215,7 +222,7 @@ class Launch:
         job, what = self._ending, self._title
         if not isinstance(job, dict):
             if self._has_every_status():
-                return 0
+                return 128 + signal.SIGTERM if self._was_stopped else 0
             raise Failure(f"cannot tell how {what} ended: {job}")
         if self._has_every_status() and job["state"] in ("succeeded", "failed", "lost"):
             return 0
@@ -240,22 +247,34 @@ class Launch:
         elif self._has_terminal:  # An interactive shell ignores SIGTERM.
             self._signal_tasks(signal.SIGHUP)
         if self._stopped_by is None:
-            spawn(self._cancel, connection.another(self._channel, _DAEMON_SECONDS if self._link else math.inf))
+            spawn(self._cancel, connection.another(self._channel, _DAEMON_SECONDS), signum)
         self._stopped_by = signum
 
-    def _cancel(self, channel: Channel) -> None:
+    def _cancel(self, channel: Channel, signum: int) -> None:
         """If our job is being stopped, so is its step, and another cancel could cut its grace short."""
         try:
             if channel.call("GetJob", id=self._id)["job"]["state"] != "stopping":
                 channel.call("Cancel", id=self._id)
-        except InstarError:
-            self._end_tasks()
+        except InstarError as error:
+            if self._link is None or self._have_tasks_ended.is_set():
+                say(self._name, f"error: cannot cancel {self._title}, which will start no task: {error}")
+                os._exit(128 + signum)
+            self._order("end")
         channel.close()
 
     def _signal_tasks(self, signum: int) -> None:
+        self._order("signal", int(signum))
+
+    def _order(self, *order: str | int) -> None:
         if self._link:
             with contextlib.suppress(OSError):
-                self._link.send(marshal.dumps(("signal", int(signum))))
+                self._link.send(marshal.dumps(order))
+
+
+def _is_daemon(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", "rb") as file:
+        return file.read() == b"instar-daemon\n"
+    return False
 
 
 def _describe(status: int) -> str:

@@ -6,8 +6,10 @@ output never pass through the daemon. Each message from srun is a marshalled tup
     ("task", variables, command or None, has a terminal, the step's GPUs or None, its own), with three descriptors
     ("go",)
     ("signal", number), for the process group of each task
+    ("end",), for SIGTERM and later SIGKILL
 
-Each answer is the text `RANK STATUS`, with the status as from waitpid. If srun goes away, the tasks are hung up.
+Each answer is the text `RANK STATUS STOPPED`: the status is as from waitpid, and the last is 1 if the step has had
+SIGTERM. If srun goes away, the tasks are ended.
 """
 
 import _thread
@@ -24,8 +26,7 @@ import termios
 import time
 
 VARIABLE = "INSTAR_SRUN"  # `UID:ADDRESS` of srun.
-FORWARDED = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
-_ECHO_SECONDS = 0.5
+_KILL_SECONDS = 10.0
 _MAX_MESSAGE = 1 << 18
 # HIP counts within ROCR_VISIBLE_DEVICES, so that one stays as it is.
 _GPU_LISTS = (b"CUDA_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES", b"INSTAR_GPUS", b"INSTAR_GPU_UUIDS")
@@ -54,7 +55,7 @@ def main() -> None:
     while ranks:
         pid, status = os.wait()
         with contextlib.suppress(OSError):
-            link.send(f"{ranks.pop(pid)} {status}".encode())
+            link.send(f"{ranks.pop(pid)} {status} {int(_is_being_stopped())}".encode())
         worst = max(worst, status, key=shell_status)
     if os.WIFSIGNALED(worst):
         _die_of(os.WTERMSIG(worst))
@@ -77,7 +78,7 @@ def _start_tasks(link: socket.socket, env: dict[bytes, bytes]) -> dict[int, int]
             os.close(fd)
     if not message[0]:
         _die_of(signal.SIGHUP)
-    if signal.SIGTERM in signal.sigpending():  # It may have come before the tasks could get it.
+    if _is_being_stopped():  # That may have come before the tasks could get it.
         _die_of(signal.SIGTERM)
     os.write(opener, bytes(len(ranks)))
     return ranks
@@ -129,23 +130,24 @@ def _become(command: list[str], env: dict[bytes, bytes], streams: list[int], has
 
 
 def _obey(link: socket.socket, ranks: dict[int, int]) -> None:
-    """What is sent to all of a job reaches the tasks by itself, and again through srun. They must get it once."""
-    heard: dict[int, float] = {}
-    _thread.start_new_thread(_listen, (heard,))
     with contextlib.suppress(OSError):
         while message := link.recv(_MAX_MESSAGE):
-            signum = marshal.loads(message)[1]
-            time.sleep(_ECHO_SECONDS / 10)
-            if time.monotonic() - heard.pop(signum, -_ECHO_SECONDS) >= _ECHO_SECONDS:
-                _signal_tasks(ranks, signum)
+            if (order := marshal.loads(message))[0] == "signal":
+                _signal_tasks(ranks, order[1])
+            elif not _is_being_stopped():  # Otherwise the tasks have had their SIGTERM, and have the job's grace.
+                _thread.start_new_thread(_end_tasks, (ranks,))
     _signal_tasks(ranks, signal.SIGTERM)
     _die_of(signal.SIGHUP)  # The daemon kills what is left.
 
 
-def _listen(heard: dict[int, float]) -> None:
-    while True:
-        signum = signal.sigwait(FORWARDED)
-        heard[signum] = time.monotonic()
+def _is_being_stopped() -> bool:
+    return signal.SIGTERM in signal.sigpending()
+
+
+def _end_tasks(ranks: dict[int, int]) -> None:
+    _signal_tasks(ranks, signal.SIGTERM)
+    time.sleep(_KILL_SECONDS)
+    _signal_tasks(ranks, signal.SIGKILL)
 
 
 def _signal_tasks(ranks: dict[int, int], signum: int) -> None:
@@ -159,7 +161,7 @@ def _signal_tasks(ranks: dict[int, int], signum: int) -> None:
 
 def _die_of(signum: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core dump could overwrite the task's.
-    os.kill(os.getpid(), signum)
+    signal.raise_signal(signum)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
     os._exit(128 + signum)
 

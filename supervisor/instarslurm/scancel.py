@@ -48,7 +48,9 @@ def main(channel: Channel, words: list[str]) -> int:
     outlive_own_job()
     scancel = _Scancel(channel, given, signum)
     if not ids:
-        rows = lookup.listed(channel, controllable="user" not in given, **filters.for_the_daemon(given))
+        # Not by name, as we must see each task of an array that is to be spared.
+        user = filters.for_the_daemon(given).get("user")
+        rows = lookup.listed(channel, controllable="user" not in given, user=user)
         scancel.act_on(rows, None, are_named=False)
     for id, step in ids:
         scancel.act_on_named(id, step)

@@ -79,7 +79,7 @@ def _targets(channel: Channel, words: list[str]) -> list[str]:
         if key.lower() not in ("name", "jobname", "job", "jobid"):
             raise BadOption(f"name jobs by id, or with JobId= or Name=, and not with {key}=")
         if key.lower() in ("name", "jobname"):
-            ids += dict.fromkeys(row.array_id for row in lookup.listed(channel, name=to_wire(value), controllable=True))
+            ids += _named(channel, to_wire(value))
             continue
         for id in lookup.job_ids(value):
             array, bracket, tasks = id.partition("_[")
@@ -89,6 +89,16 @@ def _targets(channel: Channel, words: list[str]) -> list[str]:
     if not ids:
         raise Failure(f"{NO_SUCH_JOB}: {' '.join(words) or 'name one'}")
     return ids
+
+
+def _named(channel: Channel, name: str) -> list[str]:
+    """An array as a whole, unless some of its tasks have another name."""
+    rows = lookup.listed(channel, controllable=True)
+    mixed = {row.array_id for row in rows if row.name != name}
+    ids: list[str] = []
+    for row in (row for row in rows if row.name == name):
+        ids += [task.id for task in row.each_task()] if row.array_id in mixed else [row.array_id]
+    return list(dict.fromkeys(ids))
 
 
 def _act_on_jobs(channel: Channel, action: str, words: list[str]) -> int:
@@ -140,10 +150,13 @@ def _update_job(channel: Channel, id: str, changes: dict[str, str]) -> None:
     changes = {key: value for key, value in changes.items() if not key.startswith("array")}
     if not job["array"] or not changes:
         return
-    for task in lookup.pages(channel, ids=[id], tasks=True, states=["starting", "running", "suspended"]):
-        if task["id"] != id:
+    for task in lookup.pages(channel, ids=[id], tasks=True, states=["queued", "starting", "running", "suspended"]):
+        request = _job_changes(channel, task["id"], changes) if task["id"] != id else {}
+        if task["state"] == "queued":  # It was held or requeued, and takes its array's limits when it starts.
+            request = {key: value for key, value in request.items() if key == "name"}
+        if request:
             with contextlib.suppress(WrongState):  # It has just ended.
-                channel.call("Update", id=task["id"], **_job_changes(channel, task["id"], changes))
+                channel.call("Update", id=task["id"], **request)
 
 
 def _job_changes(channel: Channel, id: str, changes: dict[str, str]) -> dict[str, Any]:

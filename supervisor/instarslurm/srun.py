@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import math
 import os
+import threading
 import time
 
 from instar.errors import CannotStart, WrongState
@@ -17,6 +19,7 @@ from instarslurm import allocation, job_options, labels, launch, lookup, values,
 from instarslurm.failure import BadOption, Failure, say
 from instarslurm.options import refusal
 from instarslurm.shape import Shape
+from instarslurm.streams import spawn
 from instarslurm.tasks import Tasks
 from instarslurm.view import View
 
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from instarslurm.options import Given
 
 _FOR_JOBS_ONLY = ("begin", "dependency", "hold", "immediate", "nice", "priority", "signal", "uid")
+_RETRY_SECONDS = 3.0
 _RESUME_LOOK_SECONDS = 1.0
 
 
@@ -93,6 +97,7 @@ def _run_step(channel: Channel, session: launch.Launch, number: str, given: Give
     if takes_turns and share["gpus"]:
         gpus = channel.call("GetJob", id=id)["job"]["share"]["gpuPositions"]
     step = lookup.step_number(id, job.kind)
+    session.is_beside_tasks = bool(own_id) and job.job["pid"] != os.getpid()
     session.watch(id, f"step {job.id}.{step}")
     if session.await_start(job.job["uid"]):
         session.run(tasks.make(job, step, gpus, request["cwd"], session.streams))
@@ -143,18 +148,35 @@ def _variables(row: View) -> dict[str, str]:
 
 
 def _submit_in_turn(channel: Channel, request: dict[str, Any], job: View, given: Given) -> str:
-    """Of the steps that wait, only the first holds a connection. The others wait for a lock, which is its user's."""
+    """Of the steps that wait, only the first holds a connection. The others may be smaller, so they try at times."""
+    is_first, is_done = threading.Event(), threading.Event()
     try:
-        return _submit(channel, request | {"now": True})
-    except CannotStart:
-        channel.close()
-    if "quiet" not in given:
-        say("srun", f"this step waits for others of job {job.id} to end; with --overlap it would run beside them")
+        for tries in itertools.count():
+            with contextlib.suppress(CannotStart):
+                return _submit(channel, request | {"now": True})
+            channel.close()
+            if not tries:
+                spawn(_stand_in_line, job.job["pid"], is_first, is_done)
+            if not tries and "quiet" not in given:
+                say(
+                    "srun",
+                    f"this step waits for others of job {job.id} to end; with --overlap it would run beside them",
+                )
+            if is_first.wait(_RETRY_SECONDS):
+                break
+        return _submit(channel, request)
+    finally:
+        is_done.set()
+
+
+def _stand_in_line(pid: int, is_first: threading.Event, is_done: threading.Event) -> None:
+    """The lock is on a folder that all steps of the job share, and that no other user can open."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # In a container, the job's process may be out of sight.
-            stack.callback(os.close, line := os.open(f"/proc/{job.job['pid']}/fd", os.O_RDONLY))
+            stack.callback(os.close, line := os.open(f"/proc/{pid}/fd", os.O_RDONLY))
             fcntl.flock(line, fcntl.LOCK_EX)
-        return _submit(channel, request)
+        is_first.set()
+        is_done.wait()
 
 
 def _submit(channel: Channel, request: dict[str, Any]) -> str:

@@ -5,7 +5,6 @@ import time
 import pytest
 
 from instar.errors import CannotStart, InvalidRequest
-from tests.support.harness import until
 
 
 def test_each_task_has_a_number_that_no_job_gets(shared, tmp_path):
@@ -52,8 +51,6 @@ def test_a_step_waits_for_its_share_across_handoffs(idle):
         third = waiting.receive()["parameters"]["id"]
         idle.kill_daemon()
     assert [client.get_job(each).share.gpu_positions for each in (second, third)] == [[1], [0]]
-    with idle.raw() as waiting:
-        waiting.send("Submit", {"command": ["true"], "inJob": id, "share": {"gpus": 1}})
-        until(lambda: client.get_job(id).steps == 4)
-        client.cancel(id)
+    step = {"command": ["true"], "inJob": id, "share": {"gpus": 1}}
+    with idle.sent_together(("Submit", step), ("Cancel", {"id": id})) as (waiting, _):
         assert waiting.receive()["error"] == "io.instar.WrongState"

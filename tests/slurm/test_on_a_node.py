@@ -2,11 +2,15 @@
 
 import os
 import signal
+import socket
 import stat
 
 import pytest
 
+from instar._channel import Channel
+from instar.errors import LimitExceeded
 from instarslurm import COMMANDS
+from instarslurm.connection import Connection
 from tests.support.harness import PATIENCE, Terminal, alive, kill_keeper, until
 from tests.support.slurm import Slurm
 
@@ -26,11 +30,12 @@ def appears(slurm, name):
 
 def test_steps_and_waits_in_flight_survive_everything(slurm):
     node, task = slurm.node, f"sh -c 'echo before; {GATE.format('go')}; echo after'"
-    script = f"srun -l {task} & {GATE.format('next')}; srun -Qn1 echo in turn; wait; exit 5"
+    script = f"srun -l {task} & {GATE.format('next')}; srun -n1 echo in turn; wait; exit 5"
     waiter = slurm.popen("sbatch", "--wait", "-n2", "--wrap", script)
     alone = until(lambda: slurm.output(1).count("before") == 2) and slurm.popen("sh", "-c", f"srun {task}")
     assert alone.stdout.readline() == "before\n"
     (slurm.work / "next").touch()
+    until(lambda: "waits for others" in slurm.output(1))
     node.shake()
     node.cli("shutdown")
     node.front.wait(PATIENCE)
@@ -40,7 +45,7 @@ def test_steps_and_waits_in_flight_survive_everything(slurm):
     node.start()
     assert waiter.communicate(timeout=PATIENCE) == ("Submitted batch job 1\n", "") and waiter.returncode == 5
     assert alone.communicate(timeout=PATIENCE) == ("", "") and alone.returncode == 0
-    assert sorted(slurm.output(1).splitlines()) == ["0: after", "0: before", "1: after", "1: before", "in turn"]
+    assert sorted(slurm.output(1).splitlines())[:-1] == ["0: after", "0: before", "1: after", "1: before", "in turn"]
     listed = slurm.run("sacct", "-nP", "-o", "jobid,state").stdout.split()
     assert listed == ["1|FAILED", "1.batch|FAILED", "1.0|COMPLETED", "1.1|COMPLETED", "2|COMPLETED", "2.0|COMPLETED"]
 
@@ -52,7 +57,13 @@ def test_a_step_waits_for_a_daemon_that_is_stopped_and_outlives_its_keeper(slurm
     until(lambda: slurm.output(id))
     slurm.node.cli("shutdown")
     slurm.node.front.wait(PATIENCE)
-    (slurm.work / "go").touch()
+    with socket.socket(socket.AF_UNIX) as stand_in:  # It shows that srun has tried, and found no daemon.
+        stand_in.bind(str(slurm.node.socket))
+        stand_in.listen()
+        stand_in.settimeout(PATIENCE)
+        (slurm.work / "go").touch()
+        stand_in.accept()[0].close()
+    slurm.node.socket.unlink()
     slurm.node.start()
     until(lambda: "step" in slurm.output(id))
     kill_keeper(slurm.node)
@@ -278,6 +289,13 @@ def test_an_update_reaches_the_tasks_that_run(slurm):
     slurm.node.in_run(f"{id}_1", 1)
     slurm.run("scontrol", "update", f"JobId={id}", "TimeLimit+=5", "JobName=new")
     assert slurm.run("squeue", "-ho%l", "-n", "new").stdout.split() == ["15:00"] * 3
+    slurm.run("scontrol", "requeuehold", f"{id}_0")
+    slurm.node.in_run(f"{id}_2", 1)
+    slurm.run("scontrol", "update", f"JobId={id}", "JobName=old")
+    slurm.run("scontrol", "update", f"JobId={id}_1", "JobName=keep")
+    slurm.run("scancel", "-n", "old")
+    assert [slurm.node.client.wait(f"{id}_{index}").state for index in (0, 2)] == ["cancelled"] * 2
+    assert slurm.node.client.get_job(f"{id}_1").state == "running"
 
 
 def test_a_job_of_instars_does_not_pass_for_the_one_that_submitted_it(slurm):
@@ -298,6 +316,12 @@ def test_a_launch_is_all_or_nothing_and_a_mistake_makes_no_folder(slurm):
         (slurm.work / f"in{rank}").touch()
     assert "cannot open" in slurm.run("srun", "-n6", "-i", "in%t", "touch", "ran", status=1).stderr
     slurm.node.client.wait("1")
+    os.mkfifo(slurm.work / "fifo1")
+    (slurm.work / "fifo0").touch()
+    stuck = slurm.popen("srun", "-n2", "-i", "fifo%t", "-o", "opened", "touch", "ran")
+    until((slurm.work / "opened").exists)
+    stuck.terminate()
+    assert stuck.wait(PATIENCE) == -signal.SIGTERM
     assert "write the path out" in slurm.run("sbatch", "-o", "~/log", "--wrap", "true", status=1).stderr
     assert "write the path out" in slurm.run("srun", "--error=~/log", "true", status=1).stderr
     assert "cannot enter" in slurm.run("sbatch", "-W", "-D", "nosuch", "--wrap", "true", status=126).stderr
@@ -316,3 +340,43 @@ def test_srun_needs_no_daemon_and_no_reader_to_end(slurm):
     slurm.node.cli("shutdown")
     srun.terminate()
     assert srun.wait(PATIENCE) == 143
+
+
+def test_a_stopped_job_is_no_success_without_the_daemon(slurm):
+    task = f"trap 'echo term; {GATE.format('go')}; exit 0' TERM; echo up; while :; do sleep 0.02; done"
+    srun = slurm.popen("srun", "--exclusive", "sh", "-c", task)
+    assert srun.stdout.readline() == "up\n"
+    queued = slurm.popen("srun", "true")
+    assert "is queued" in queued.stderr.readline()
+    slurm.node.client.cancel("1", grace_seconds=600)
+    assert srun.stdout.readline() == "term\n"
+    slurm.node.cli("shutdown")
+    slurm.node.front.wait(PATIENCE)
+    queued.terminate()
+    (slurm.work / "go").touch()
+    assert (srun.wait(PATIENCE), queued.wait(PATIENCE)) == (143, 143)
+
+
+def test_a_small_step_passes_a_large_one_that_waits(slurm):
+    gates = [f"srun -n1 sh -c 'echo up; {GATE.format(name)}' &" for name in ("done", "room")]
+    script = (
+        f"{' '.join(gates)} {GATE.format('large')}; srun -n2 true & {GATE.format('small')}; srun -n1 touch done; wait"
+    )
+    id = slurm.sbatch(script, "-n2")
+    for seen, times, gate in (("up\n", 2, "large"), ("waits", 1, "small"), ("waits", 2, "room")):
+        until(lambda seen=seen, times=times: slurm.output(id).count(seen) == times)
+        (slurm.work / gate).touch()
+    assert slurm.node.client.wait(id, timeout=PATIENCE).state == "succeeded"
+
+
+def test_a_call_that_meets_the_cap_is_sent_again_with_its_key(monkeypatch):
+    keys = []
+
+    def call(self, method, deadline, key):
+        keys.append(key)
+        if len(keys) == 1:
+            raise LimitExceeded("io.instar.LimitExceeded", {"message": "see rpc.max_connections"})
+
+    monkeypatch.setattr(Channel, "call", call)
+    Connection("nowhere").call("Submit")
+    assert keys == [keys[0]] * 2

@@ -108,7 +108,8 @@ class Control:
             return Wait(topics.state_of(job.id))
         if record.is_finished or record.is_ending:
             raise refusal("WrongState", f"job {job.id} is {job.state}, so its limits no longer matter", id=job.id)
-        if record.kind == "task" and job.state == "queued":
+        only_renames = record.is_set_back and request == m.UpdateRequest(job.id, name=request.name)
+        if record.kind == "task" and job.state == "queued" and not only_renames:
             raise refusal("WrongState", f"task {job.id} has not started; update its array, {job.parent}", id=job.id)
         priority = job.priority if request.priority is None else request.priority
         if priority > job.priority:

@@ -25,12 +25,13 @@ run 'scancel 1.0'
 accounted_as 1.0 CANCELLED
 run 'squeue -h -o %T; scancel 1; rm *.up'
 
-sbatch -Q -t 1 --signal=USR1@57 job.sh
+mkdir other && cp listen other
+sbatch -Q -t 1 --signal=USR1@48 job.sh
+sbatch -Q -t 1 --signal B:USR1@48 -D other job.sh
 await '[[ $(wc -l <heard) == 2 ]]'
 run 'sort heard; scancel 2; rm heard'
-sbatch -Q -t 1 --signal B:USR1@57 job.sh
-await '[[ -s heard ]]'
-run 'cat heard; scancel 3'
+await '[[ -s other/heard ]]'
+run 'cat other/heard; scancel 3'
 
 cat >again.sh <<'END'
 #!/bin/bash
