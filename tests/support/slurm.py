@@ -1,6 +1,7 @@
 """Slurm's commands on a node, and the scenarios whose answers are compared with the real Slurm's."""
 
 import re
+import signal
 import socket
 import subprocess
 import tempfile
@@ -47,6 +48,8 @@ class Slurm:
 
     def popen(self, *command, **options):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        # A shell starts the tests with SIGINT ignored if they run in the background.
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         return subprocess.Popen(command, **{"cwd": self.work, "env": self.env, **streams, **options})
 
     def run(self, *command, status=0, input=None, **options):
