@@ -14,8 +14,8 @@ import threading
 
 from instar._channel import Channel
 from instar._exchange import HUNG_UP
+from instar._stdio import write_all
 from instar.errors import CallError, ConnectionLost, NoDaemon
-from instarctl.logs import write_all
 from instarctl.main import main
 from instarctl.output import UsageError, print_json, print_refusal
 

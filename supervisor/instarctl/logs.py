@@ -6,9 +6,9 @@ import argparse
 import binascii
 import os
 import re
-import select
 import time
 
+from instar._stdio import prefixed, write_all
 from instar.errors import InstarError
 from instar.text import printable, to_wire
 from instarctl import values
@@ -185,7 +185,7 @@ class _Printer:
         if before and before != writer and self._waits_for_lines:
             write_all(before[0], b"\n")
             before = None
-        write_all(fd, _prefixed(data, self._prefix(writer[2], at), before is not None))
+        write_all(fd, prefixed(data, self._prefix(writer[2], at), before is not None))
         if not data.endswith(b"\n"):
             self._in_line[self._file[fd]] = writer
 
@@ -197,17 +197,3 @@ class _Printer:
         if self._has_stamps:
             prefix += time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(at % 1 * 1000):03}%z ", time.localtime(at))
         return prefix.encode()
-
-
-def _prefixed(data: bytes, prefix: bytes, in_line: bool) -> bytes:
-    if not prefix:
-        return data
-    return (b"" if in_line else prefix) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
-
-
-def write_all(fd: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(fd, data) :]
-        except BlockingIOError:
-            select.select([], [fd], [])

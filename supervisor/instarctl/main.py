@@ -10,11 +10,12 @@ import sys
 from instar import __version__
 from instar._channel import Channel, ReaderGone
 from instar._places import find_socket
+from instar._stdio import discard, prepare_streams
 from instar.errors import CallError, InstarError, NoDaemon
 from instar.text import printable
 from instarctl import signals, values
 from instarctl.commands import ALIASES, COMMANDS, EXITS_AS_JOB, OWN_FAILURE, PRIVATE
-from instarctl.output import Failure, UsageError, complain, discard, piped_stdout, print_refusal
+from instarctl.output import Failure, UsageError, complain, piped_stdout, print_refusal
 
 FAILED, NO_DAEMON, BROKEN_PIPE = 1, 3, 141
 _PLACES = ("--socket", "--dir", "--host", "--nodelist", "-w", "--node-timeout")
@@ -35,12 +36,7 @@ def _hurry() -> None:
 
 
 def _run(words: list[str] | None, is_relayed: bool) -> int:
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Otherwise our socket could replace a closed stdout.
-        setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r"))  # noqa: SIM115
-    os.close(fd)
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    prepare_streams()
     name, arguments = _find_command(sys.argv[1:] if words is None else words)
     module, parser = command_parser(name)
     # Otherwise a list of ids that may be empty would end at the first option, as in `signal TERM --all 12`.

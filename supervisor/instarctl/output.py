@@ -8,6 +8,7 @@ import stat
 import sys
 import time
 
+from instar._stdio import discard
 from instar.text import printable
 
 TYPE_CHECKING = False
@@ -44,11 +45,6 @@ def _to_stderr(text: str) -> None:
         print(text, end="", file=sys.stderr, flush=True)
     except OSError:
         discard(2)
-
-
-def discard(fd: int) -> None:
-    """Point a broken stream at /dev/null. Otherwise Python would try to flush it again at exit, and exit 120."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
 
 
 def is_foreground(fd: int) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 
+from instar.errors import NoDaemon, NoSuchJob
 from instar.text import printable
 
 BAD_OPTION = 255  # The status of sbatch, srun and salloc for an option that they cannot read.
@@ -16,6 +17,12 @@ class Failure(Exception):
 
 class BadOption(Failure):
     """The command line cannot be read."""
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, NoDaemon):
+        return f"{error}\nstart one with `instard --detach`, or set INSTAR_DIR"
+    return f"{NO_SUCH_JOB}: {error}" if isinstance(error, NoSuchJob) else str(error)
 
 
 def say(command: str, message: str) -> None:

@@ -159,7 +159,6 @@ class Launch:
                 break
             link.close()
         self._listener.close()
-        self._channel.close()
         if self._link is None and self._ending is None:
             self._channel.call("Cancel", id=self._id)
             raise Failure(f"job {self._id} could not start within {patience} s, and was cancelled")
@@ -170,9 +169,8 @@ class Launch:
         link = self._link
         assert link
         self._channel.close()
-        signal.pthread_sigmask(
-            signal.SIG_UNBLOCK, self._heeded
-        )  # Opening a file can take for ever, and nothing runs yet.
+        # Opening a file can take for ever, and nothing runs yet.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, self._heeded)
         try:
             for task in tasks:
                 variables = {from_wire(name): from_wire(value) for name, value in task.variables.items()}

@@ -9,10 +9,11 @@ import sys
 from instar import __version__
 from instar._channel import Channel
 from instar._places import find_socket
-from instar.errors import CallError, InstarError, InvalidParameter, MethodNotFound, NoDaemon
+from instar._stdio import discard, prepare_streams
+from instar.errors import InstarError, InvalidParameter, MethodNotFound
 from instarslurm import COMMANDS, SLURM_VERSION
 from instarslurm.connection import Connection
-from instarslurm.failure import BAD_OPTION, NO_SUCH_JOB, BadOption, Failure, say
+from instarslurm.failure import BAD_OPTION, BadOption, Failure, explain, say
 from instarslurm.options import Asked
 
 _SUBMITTERS = ("sbatch", "srun", "salloc")
@@ -30,7 +31,7 @@ def main() -> int:
 
 def run(name: str, words: list[str], socket: str) -> int:
     atexit.register(gc.freeze)  # Then the exit collects nothing, and is quicker.
-    _open_standard_streams()
+    prepare_streams()
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     channel = Connection(socket)
@@ -47,10 +48,10 @@ def run(name: str, words: list[str], socket: str) -> int:
         say(name, f"error: {error}")
         return error.status
     except InstarError as error:
-        say(name, f"error: {_explain(error)}")
+        say(name, f"error: {explain(error)}")
         return 1
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would try to flush it again at exit.
+        discard(1)
         if isinstance(error, BrokenPipeError):
             return 128 + signal.SIGPIPE
         say(name, f"error: {error.filename or 'cannot go on'}: {error.strerror}")
@@ -71,19 +72,3 @@ def _dispatch(name: str, words: list[str], channel: Channel) -> int:
         else:
             print(f"{(module.__doc__ or '').strip()}\n\n{asked.syntax.describe()}".strip())
         return 0
-
-
-def _open_standard_streams() -> None:
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Otherwise our socket could replace a closed stdout.
-        setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r"))  # noqa: SIM115
-    os.close(fd)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
-
-
-def _explain(error: InstarError) -> str:
-    if isinstance(error, NoDaemon):
-        return f"{error}\nstart one with `instard --detach`, or set INSTAR_DIR"
-    if isinstance(error, CallError) and error.name == "io.instar.NoSuchJob":
-        return f"{NO_SUCH_JOB}: {error}"
-    return str(error)

@@ -106,7 +106,7 @@ class _Scancel:
 
     def _signal(self, row: View, step: str | None) -> None:
         if step == "batch" or (not step and "batch" in self._given):
-            targets = [(row.id, row.kind in ("srun", "salloc"))]
+            targets = [(row.id, not row.is_batch)]
         elif not step and ("full" in self._given or row.kind in ("", "srun")):
             targets = [(row.id, True)]
         else:

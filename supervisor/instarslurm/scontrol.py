@@ -16,7 +16,7 @@ import os
 from instar.errors import CallError, WrongState
 from instar.text import to_wire
 from instarslurm import hosts, indices, lookup, show, values
-from instarslurm.failure import NO_SUCH_JOB, BadOption, Failure, say
+from instarslurm.failure import NO_SUCH_JOB, BadOption, Failure, explain, say
 from instarslurm.options import Asked, Syntax, refusal
 from instarslurm.scancel import outlive_own_job
 from instarslurm.view import View
@@ -113,8 +113,7 @@ def _act_on_jobs(channel: Channel, action: str, words: list[str]) -> int:
                 _require_requeue(View(channel.call("GetJob", id=id)["job"]))
             channel.call(method, id=id, hold=action == "requeuehold" or None)
         except (CallError, Failure) as error:
-            is_missing = isinstance(error, CallError) and error.name == "io.instar.NoSuchJob"
-            say("scontrol", f"error: {NO_SUCH_JOB}: {error}" if is_missing else f"error: {error}")
+            say("scontrol", f"error: {explain(error)}")
             status = 1
     return status
 

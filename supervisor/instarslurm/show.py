@@ -6,7 +6,7 @@ import os
 import time
 
 from instar.text import printable
-from instarslurm import CLUSTER, PARTITION, SLURM_VERSION, hosts, indices, lookup, values
+from instarslurm import CLUSTER, PARTITION, SLURM_VERSION, hosts, indices, lookup, shape, values
 from instarslurm.failure import NO_SUCH_JOB, BadOption, Failure
 from instarslurm.hosts import NODE
 from instarslurm.node import Node
@@ -87,7 +87,7 @@ def _job(row: View) -> list[str]:
     job, (group, gid) = row.job, row.group()
     array = f" ArrayJobId={row.array_id} ArrayTaskId={row.task_ids}" if row.task_ids else ""
     throttle = f" ArrayTaskThrottle={row.throttle}" if row.throttle else ""
-    is_batch, per_task = row.kind not in ("srun", "salloc"), _text(row.option("cpus-per-task", "1"))
+    is_batch, per_task = row.is_batch, _text(row.option("cpus-per-task", "1"))
     memory = f"MinMemory{'CPU' if row.option('mem-per-cpu') else 'Node'}={row.asked_memory}"
     account, qos = _text(row.option("account", "(null)")), _text(row.option("qos", "normal"))
     lines = [
@@ -180,7 +180,7 @@ def _config(node: Node) -> dict[str, object]:
         "ClusterName": CLUSTER,
         "GresTypes": "gpu" if node.gpus else "(null)",
         "MaxArraySize": indices.MAX_TASKS + 1,
-        "MaxTasksPerNode": 512,
+        "MaxTasksPerNode": shape.MAX_TASKS,
         "MinJobAge": f"{lookup.RECENT_SECONDS} sec",
         "MpiDefault": "none",
         "SLURM_VERSION": SLURM_VERSION,

@@ -94,7 +94,7 @@ _COLUMNS: dict[str, tables.Value] = {
     "X:corespec CORE_SPEC": lambda row: "N/A",
     "Y:schednodes SCHEDNODES": lambda row: _NULL,
     "Z:workdir WORK_DIR": lambda row: Text(row.job["cwd"] or _NULL),
-    "batchflag BATCH_FLAG": lambda row: int(row.kind not in ("srun", "salloc")),
+    "batchflag BATCH_FLAG": lambda row: int(row.is_batch),
     "cluster CLUSTER": lambda row: CLUSTER,
     "cpus-per-task CPUS_PER_TASK": _option("cpus-per-task", "1"),
     "eligibletime ELIGIBLE_TIME": lambda row: values.stamp(row.eligible, "N/A"),

@@ -19,6 +19,7 @@ import threading
 import time
 import tty
 
+from instar._stdio import prefixed, write_all
 from instarslurm.failure import Failure
 
 TYPE_CHECKING = False
@@ -37,14 +38,6 @@ def spawn(function: Callable[..., object], *arguments: object) -> threading.Thre
     thread.start()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return thread
-
-
-def _write(fd: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(fd, data) :]
-        except BlockingIOError:
-            select.select([], [fd], [])
 
 
 def _read_input(fd: int) -> bytes:
@@ -156,7 +149,7 @@ class Streams:
             while self._readers and (data := _read_input(0)):
                 for reader in list(self._readers):
                     try:
-                        _write(reader, data)
+                        write_all(reader, data)
                     except OSError:  # That task reads no more.
                         self._readers.remove(reader)
                         os.close(reader)
@@ -175,10 +168,9 @@ class Streams:
                     text, rest = text[:end], text[end:]
                 if text and label:
                     text += b"" if data else b"\n"
-                    lines = text[:-1].replace(b"\n", b"\n" + label) + text[-1:]
-                    text, is_at_start = (label if is_at_start else b"") + lines, text.endswith(b"\n")
+                    text, is_at_start = prefixed(text, label, not is_at_start), text.endswith(b"\n")
                 with lock:
-                    _write(sink, text)
+                    write_all(sink, text)
         except BrokenPipeError:
             pass  # The task learns of it at its next write, as in a pipeline.
         except OSError as error:

@@ -2,7 +2,7 @@
 
 import os
 
-from instar._environ import own_environment
+from instar._environ import own_environment, parse_environ
 from instar.text import to_wire
 from instarslurm import CLUSTER, PARTITION
 from instarslurm.failure import Failure
@@ -124,11 +124,7 @@ def _of_a_login() -> dict[str, str]:
         ).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Failure(f"cannot get the environment of a login, which this --export needs: {error}") from None
-    env = start | {to_wire(name): to_wire(value) for name, equals, value in _pairs(shown) if name and equals}
+    env = start | parse_environ(shown.partition(b"\0")[2])
     if srun := shutil.which("srun"):  # The script must find our commands, wherever they were linked.
         env["PATH"] = f"{env.get('PATH', os.defpath)}:{to_wire(os.path.dirname(os.path.abspath(srun)))}"
     return env
-
-
-def _pairs(shown: bytes) -> list[tuple[bytes, bytes, bytes]]:
-    return [entry.partition(b"=") for entry in shown.split(b"\0")[1:]]

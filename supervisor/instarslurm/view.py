@@ -119,8 +119,13 @@ class View:
         return self.option("partition", PARTITION)
 
     @property
+    def is_batch(self) -> bool:
+        """No srun or salloc waits for it. instar's own jobs count too."""
+        return self.kind not in ("srun", "salloc")
+
+    @property
     def may_requeue(self) -> bool:
-        return self.kind not in ("srun", "salloc") and f"{labels.KIND}.no-requeue" not in self.job["labels"]
+        return self.is_batch and f"{labels.KIND}.no-requeue" not in self.job["labels"]
 
     @property
     def has_started(self) -> bool:
