@@ -73,6 +73,8 @@ class Launch:
         self._signals, self._wakeup = os.pipe()
         self._heeded = {each for each in (*_CANCELLING, *_FORWARDED) if signal.getsignal(each) != signal.SIG_IGN}
         self._heeded.add(signal.SIGWINCH)
+        self._dies_of_signals = False
+        self._signal_lock = threading.Lock()
         self._stopped_by: int | None = None
         self._interrupts = 0
         self._has_terminal = False
@@ -113,8 +115,21 @@ class Launch:
         """The daemon signals us only along with all of the job, and the tasks must not get that twice."""
         while True:
             got = signal.sigwaitinfo(self._heeded)
-            if not (self.is_beside_tasks and got.si_signo in _FORWARDED and _is_daemon(got.si_pid)):
-                os.write(self._wakeup, bytes([got.si_signo]))
+            if self.is_beside_tasks and got.si_signo in _FORWARDED and _is_daemon(got.si_pid):
+                continue
+            with self._signal_lock:
+                if self._dies_of_signals:
+                    _take_default_action(got.si_signo)
+                else:
+                    os.write(self._wakeup, bytes([got.si_signo]))
+
+    def _die_of_signals(self) -> None:
+        """For a wait that may never end, while no task runs. Unblocking them would race with `_listen`."""
+        with self._signal_lock:
+            self._dies_of_signals = True
+        if select.select([self._signals], [], [], 0)[0]:
+            for signum in os.read(self._signals, 256):
+                _take_default_action(signum)
 
     def _await_end(self, channel: Channel) -> None:
         try:
@@ -169,8 +184,7 @@ class Launch:
         link = self._link
         assert link
         self._channel.close()
-        # Opening a file can take for ever, and nothing runs yet.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, self._heeded)
+        self._die_of_signals()  # Opening a file can take for ever.
         try:
             for task in tasks:
                 variables = {from_wire(name): from_wire(value) for name, value in task.variables.items()}
@@ -182,7 +196,8 @@ class Launch:
                 self._tasks += 1
                 for fd in task.streams:
                     os.close(fd)
-            signal.pthread_sigmask(signal.SIG_BLOCK, self._heeded)
+            with self._signal_lock:
+                self._dies_of_signals = False
             link.send(marshal.dumps(("go",)))
         except ConnectionError:
             pass  # It was stopped meanwhile.
@@ -201,7 +216,7 @@ class Launch:
         """Returns our exit status."""
         self._wait_for(self._ended)
         if not self._stopped_by:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, self._heeded)  # No task is left to pass them to.
+            self._die_of_signals()  # The reader of our output may have stalled.
         if not self.streams.finish(_DRAIN_SECONDS if self._stopped_by else None) and self._stopped_by:
             return 128 + self._stopped_by
         for rank, status in sorted(self._statuses.items()) if self.names_tasks else ():
@@ -211,8 +226,7 @@ class Launch:
         if self.streams.problem:
             say(self._name, f"error: {self.streams.problem}")
         if self._stopped_by == signal.SIGINT or (self._interrupts and worst == 128 + signal.SIGINT):
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-            signal.raise_signal(signal.SIGINT)  # A shell ends its loop only if we die of the Ctrl-C.
+            _take_default_action(signal.SIGINT)  # A shell ends its loop only if we die of the Ctrl-C.
         return worst or of_job or (128 + self._stopped_by if self._stopped_by else int(bool(self.streams.problem)))
 
     def _report_ending(self) -> int:
@@ -267,6 +281,12 @@ class Launch:
         if self._link:
             with contextlib.suppress(OSError):
                 self._link.send(marshal.dumps(order))
+
+
+def _take_default_action(signum: int) -> None:
+    if signum != signal.SIGWINCH:  # The only one of ours that does not end us.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
+        signal.raise_signal(signum)
 
 
 def _is_daemon(pid: int) -> bool:
