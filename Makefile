@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest -n 3 --dist loadgroup $(APART)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: diagrams soak test test-fast test-long test-tools test-vm vm-image slurm-fixtures
-.PHONY: lint format demo bench interface lock clean
+.PHONY: lint format demo bench interface reference lock clean
 
 test: $(READY)
 	$(PYTEST) -m 'not long'

@@ -130,4 +130,4 @@ def main():
     for title, name in ((f"instar, {load}", "1000"), ("HAProxy, one connection", "HAProxy")):
         typical = sorted((each[name] for each in rounds), key=longest)[ROUNDS // 2]
         series[title] = [(at - switch(typical)[0], gap) for at, gap, _ in typical]
-    chart.draw(series, Path(__file__).parent.parent / "docs/reload.svg")
+    chart.draw(series, Path(__file__).parent.parent / "docs/design/reload.svg")

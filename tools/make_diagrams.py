@@ -1,4 +1,4 @@
-"""Draws the diagrams of docs/architecture.md from the transition tables. `make diagrams` runs this."""
+"""Draws the diagrams of docs/design/architecture.md from the transition tables. `make diagrams` runs this."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from instard.handoff.phases import TABLES
 from instard.model import deploys, lifecycle, proxies, slots, states
 from instard.model.table import Table
 
-PAGE = Path(__file__).parent.parent / "docs/architecture.md"
+PAGE = Path(__file__).parent.parent / "docs/design/architecture.md"
 _MARKED = re.compile(r"(<!-- diagram: ([a-z ]+) -->\n```mermaid\n).*?(```)", re.DOTALL)
 
 

@@ -240,5 +240,5 @@ def test_an_output_file_is_wiped_by_reopening_it_as_in_a_shell_and_the_manual_sa
     subprocess.run(f"sh -c '{script}' >>theirs 2>&1", shell=True, cwd=shared.dir, check=True)
     shared.cli("run", "--output", "ours", "sh", "-c", script)
     assert (shared.dir / "ours").read_text() == (shared.dir / "theirs").read_text() == "two\n"
-    manual = (ROOT / "docs/jobs.md").read_text()
+    manual = (ROOT / "docs/guides/jobs.md").read_text()
     assert "To keep everything" not in manual and ">/dev/stderr" in manual

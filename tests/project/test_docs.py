@@ -21,7 +21,7 @@ from instard.front.main import _parser as instard_parser
 from tests.support.harness import BIN, PATIENCE, ROOT
 from tests.support.programs import require
 
-PAGES = {path.name: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {path.name: path for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))}
 MANUAL = "".join(path.read_text() for path in PAGES.values())
 
 
@@ -188,6 +188,6 @@ def test_the_diagrams_are_those_of_the_tables():
 
 
 def test_the_files_that_the_architecture_names_exist():
-    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs/architecture.md").read_text())
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs/design/architecture.md").read_text())
     bases = (ROOT, ROOT / "supervisor/instard", ROOT / "supervisor/instarctl")
     assert paths and [path for path in paths if not any((base / path).exists() for base in bases)] == []

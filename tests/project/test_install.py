@@ -126,4 +126,4 @@ def test_it_installs_beside_supervisord(wheels, tmp_path):
     assert run(environment.bin / "python", "-m", "supervisor.supervisord", "--version", cwd="/").startswith("4.")
     with zipfile.ZipFile(wheels[0]) as wheel:
         tops = {name.split("/")[0] for name in wheel.namelist()}
-    assert tops == {"instar", "instard", "instarctl", "instarslurm", f"instar-{__version__}.dist-info"}
+    assert tops == {"instar", "instard", "instarctl", "instarslurm", "instartop", f"instar-{__version__}.dist-info"}

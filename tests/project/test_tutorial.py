@@ -18,7 +18,7 @@ def pattern(shown):
 
 def test_the_tutorial_goes_from_nothing_to_a_rollback(tmp_path):
     require("node", "curl", "haproxy")
-    page = (ROOT / "docs/tutorial.md").read_text().replace("5000", str(free_port()))
+    page = (ROOT / "docs/tutorials/web-app.md").read_text().replace("5000", str(free_port()))
     script, shown = ("".join(re.findall(rf"(?ms)^```{kind}\n(.*?)^```", page)) for kind in ("bash", "text"))
     env = {**ENV, "PATH": f"{BIN}:{ENV['PATH']}", "TMPDIR": str(tmp_path), "no_proxy": "127.0.0.1"}
     script = "trap '[ $? = 0 ] || instar shutdown --kill' EXIT\n" + script

@@ -38,7 +38,7 @@ ENQUEUE = {
 
 
 def example(worker):
-    block = re.search(r"(?ms)^```toml\n(.*?)^```", (ROOT / "docs/services.md").read_text())[1]
+    block = re.search(r"(?ms)^```toml\n(.*?)^```", (ROOT / "docs/guides/services.md").read_text())[1]
     settings = tomllib.loads(block)["services"]["worker"]
     if worker == "rq":
         settings["command"] = json.loads(re.search(r"# or (\[.*\])", block)[1])

@@ -1,1 +1,1 @@
-"""The handoff from one generation to the next. docs/architecture.md has the diagram."""
+"""The handoff from one generation to the next. docs/design/architecture.md has the diagram."""

@@ -7,7 +7,7 @@ cannot keep to this must raise the fact `oldest_reader`, which makes older ones 
 """
 
 VERSION = 5  # It rises with each addition, so that the statements below run once more.
-READER = 2  # Ours, to compare with `oldest_reader`. docs/reconfigure.md lists what reader 1 does not know.
+READER = 2  # Ours, to compare with `oldest_reader`. docs/guides/reconfigure.md lists what reader 1 does not know.
 
 _ADD = """INSERT INTO tallies (name, label, value) VALUES {}
           ON CONFLICT (name, label) DO UPDATE SET value = value + excluded.value"""
