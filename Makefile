@@ -59,6 +59,9 @@ interface: $(READY)
 	$(BIN)/python -c 'from instar._methods import description as d; print(d(), end="")' >protocol/instar/io.instar.varlink
 	$(BIN)/python tools/make_clients.py
 
+reference: $(READY)
+	$(BIN)/python tools/make_reference.py
+
 diagrams: $(READY)
 	$(BIN)/python tools/make_diagrams.py
 
