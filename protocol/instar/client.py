@@ -103,6 +103,7 @@ class Client:
         make_folders: bool | None = None,
         numbered: bool | None = None,
         share: m.Share | Mapping[str, object] | None = None,
+        notify: bool | None = None,
         priority: int | None = None,
         time_seconds: float | None = None,
         unlimited_time: bool | None = None,
@@ -162,6 +163,7 @@ class Client:
             make_folders: Make the folders of `output` and `error` if they are missing.
             numbered: Set a job number aside for each task of the array: those after its own, and its own for the last.
             share: For a step: wait until its job's other steps leave this much, and book it.
+            notify: Tell its user when it ends, once for an array. It is refused where no plugin would.
             priority: Higher starts first. Only admins raise it.
             time_seconds: End the job once it has run this long.
             unlimited_time: Have no time limit, whatever the node's default.
@@ -334,6 +336,7 @@ class Client:
         after_ok: Many[str] | None = None,
         after_fail: Many[str] | None = None,
         now: bool | None = None,
+        notify: bool | None = None,
         priority: int | None = None,
         time_seconds: float | None = None,
         unlimited_time: bool | None = None,
@@ -375,6 +378,7 @@ class Client:
             after_ok: Start once these jobs have succeeded.
             after_fail: Start once these jobs have ended without success.
             now: Start at once, or be refused.
+            notify: Whether to tell its user when it ends.
             priority: Higher starts first. Only admins raise it.
             time_seconds: End the job once it has run this long.
             unlimited_time: Have no time limit, whatever the node's default.

@@ -108,7 +108,8 @@ class Job(Reply):
     position in the queue, from 1. expectedStartAt follows from the time limits, and is null where those do not tell.
     With script, command starts with the script's name. variables has a task's values from sweep and each.
 
-    number is that of a task of a numbered array. GetJob and ListJobs give steps: how many it has had, from ID.1 on."""
+    number is that of a task of a numbered array. GetJob and ListJobs give steps: how many it has had, from ID.1 on.
+    With notify, its user is told when it ends; a task is told of through its array."""
 
     id: str
     name: str
@@ -170,6 +171,7 @@ class Job(Reply):
     number: int | None = None
     steps: int | None = None
     share: StepShare | None = None
+    notify: bool = False
 
 
 class Schedule(Reply):
@@ -239,13 +241,21 @@ class ServiceRelease(Reply):
 
 
 class ServiceEvent(Reply):
-    """what is deploying, canary, applied or rolled_back for a deploy; ready, not_ready or stopped for the service;
-    waiting, restarting, unhealthy, ended or drain_expired for an instance; proxy_ended; or warning."""
+    """what is deploying, canary, applied or rolled_back for a deploy; taken_back for a release; ready, not_ready or
+    stopped for the service; waiting, restarting, unhealthy, ended, gave_up or drain_expired for an instance;
+    proxy_ended; or warning."""
 
     name: str
     what: str
     message: str | None = None
     release: int | None = None
+
+
+class NodeEvent(Reply):
+    """what is drained or undrained, and message says by whom."""
+
+    what: str
+    message: str
 
 
 class Change(Reply):
@@ -278,7 +288,7 @@ class Attempt(Reply):
 
 
 class Event(Reply):
-    """type is job, reconfigure or service, and names the field that is set. Skip types that you do not know."""
+    """type is job, reconfigure, service or node, and names the field that is set. Skip types that you do not know."""
 
     cursor: int
     type: str
@@ -286,6 +296,7 @@ class Event(Reply):
     job: Job | None = None
     reconfigure: Attempt | None = None
     service: ServiceEvent | None = None
+    node: NodeEvent | None = None
 
 
 class CgroupStatus(Reply):
@@ -471,6 +482,8 @@ class SubmitRequest(LimitsRequest):
     """Set a job number aside for each task of the array: those after its own, and its own for the last."""
     share: Share | None = None
     """For a step: wait until its job's other steps leave this much, and book it."""
+    notify: bool = False
+    """Tell its user when it ends, once for an array. It is refused where no plugin would."""
 
 
 class RerunRequest(LimitsRequest):
@@ -534,6 +547,8 @@ class RerunRequest(LimitsRequest):
     """Start once these jobs have ended without success."""
     now: bool = False
     """Start at once, or be refused."""
+    notify: bool | None = None
+    """Whether to tell its user when it ends."""
 
 
 class Submitted(Reply):

@@ -65,6 +65,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--warn-to", choices=("main", "all", "steps"), help="who gets that signal; default: main")
     add("--retries", type=values.number(int, 0, MAX_RETRIES), metavar="N", help="run it again if it fails")
     add("--retry-delay", type=values.finite_duration, metavar="D", help="wait this long before each retry")
+    add("--notify", action="store_true", help="tell its user when it ends; once for an array")
     add = parser.add_argument_group("the queue").add_argument
     add("--gpus", type=values.number(int, 0, 4096), metavar="N", help="GPUs to book; it can open no others")
     add("--array", type=to_wire, metavar="TASKS", help="such as 0-999%%16, 1,5,7 or 0-100:10; with values, %%16")
@@ -229,6 +230,7 @@ def _job_options(options: argparse.Namespace) -> dict[str, Any]:
         "retryDelaySeconds": options.retry_delay,
         "preemptible": options.preemptible or None,
         "hold": options.hold or None,
+        "notify": options.notify or None,
         **(options.begin or {}),
         **values.limits(options),
     }

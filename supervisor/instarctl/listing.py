@@ -164,6 +164,7 @@ def _batch_fields(job: dict[str, Any]) -> Iterator[tuple[str, object]]:
     if job.get("retries"):
         yield "retries", f"{job['retries']}, each after {format_duration(job['retryDelaySeconds'])}"
     yield "preemptible", "yes" if job.get("preemptible") else None
+    yield "notify", "yes" if job.get("notify") else None
     yield "part of", job["parent"]
     yield "nodes", job["nodes"]
     yield "rank", job["rank"]
@@ -246,4 +247,6 @@ def _describe(event: dict[str, Any]) -> str:
         message = (service["message"] or "").partition("\n")[0]
         release = f" (release {service['release']})" if service["release"] else ""
         return ": ".join(filter(None, (f"service {service['name']} {service['what']}{release}", message)))
+    if node := event.get("node"):
+        return str(node["message"])
     return str(event["type"])

@@ -5,7 +5,7 @@ registers. Tasks, callbacks and handlers run in the daemon's trio loop, and only
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -30,6 +30,7 @@ __all__ = [
     "Group",
     "Histogram",
     "Leader",
+    "SetupError",
     "Site",
     "Support",
 ]
@@ -38,6 +39,10 @@ API_VERSION = 1
 
 _Request = TypeVar("_Request", bound=Struct)
 _Reply = TypeVar("_Reply", bound=Struct)
+
+
+class SetupError(Exception):
+    """From `setup`, for what the admin must mend. It is shown with its place in the config, and no traceback."""
 
 
 class Caller(Struct, frozen=True):
@@ -98,6 +103,9 @@ class Context(Protocol):
 
     def add_gpu(self, gpu: Gpu) -> None:
         """One more for the queue to book."""
+
+    def add_notifier(self, users: Iterable[str] | None = None) -> None:
+        """Promises to tell these users, or anyone, when a job with `notify` ends. Without it, `notify` is refused."""
 
     def counter(self, name: str, help: str, labels: Sequence[str] = ()) -> Counter: ...
 

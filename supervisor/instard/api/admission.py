@@ -185,6 +185,7 @@ def _admit(request: SubmitRequest, caller: Caller, uid: int) -> tuple[Job, Spec]
         append=request.append,
         script=request.script is not None,
         terminal=request.terminal is not None,
+        notify=request.notify,
     )
     terminal = (request.terminal.rows, request.terminal.columns) if request.terminal else None
     spec = Spec(inherited | request.env, request.umask, request.nice, request.stdin, terminal, request.attached)

@@ -10,7 +10,10 @@ from instard.store import Store, topics
 def drain(store: Store, queue: Queue, call: Call, request: m.DrainRequest) -> m.Drained | Wait:
     if not call.progress:
         reason = f": {request.reason}" if request.reason else ""
-        queue.set_drained(f"the node is drained by {call.caller.name}{reason}")
+        why = f"the node is drained by {call.caller.name}{reason}"
+        if why != queue.drained():
+            queue.set_drained(why)
+            store.events.append(m.NodeEvent("drained", why))
         call.progress["recorded"] = True
     elif not queue.drained():
         raise refusal("Interrupted", "the node was undrained before its jobs had ended")
@@ -19,6 +22,8 @@ def drain(store: Store, queue: Queue, call: Call, request: m.DrainRequest) -> m.
 
 
 def undrain(store: Store, queue: Queue, call: Call, request: m.Nothing) -> m.Nothing:
+    if queue.drained():
+        store.events.append(m.NodeEvent("undrained", f"the node is undrained by {call.caller.name}"))
     queue.set_drained(None)
     store.announce(topics.ANY_FINISHED)  # A Drain that waits must learn of this.
     return m.Nothing()

@@ -103,6 +103,7 @@ class Rerunning:
             retries=job.retries,
             retry_delay_seconds=job.retry_delay_seconds,
             preemptible=job.preemptible,
+            notify=job.notify and self._submission.can_notify(job.user),
         )
         for name in set(request.__struct_fields__) - {*_MERGED, "unlimited_time"}:
             if (value := getattr(request, name)) is not None:
@@ -119,6 +120,8 @@ class Rerunning:
             new.each = axes.pop(sweeps.ITEM, None)
             new.sweep = [m.Axis(name, values) for name, values in axes.items()]
         warnings = _set_environment(new, job, recipe, env, request)
+        if job.notify and not new.notify and request.notify is None:
+            warnings.append(f"this node no longer has a way to notify {job.user}, so the new job has no --notify")
         if recipe.stdin or recipe.terminal:
             warnings.append(f"job {job.id} could read from a client, and the new one has no input")
         return new, warnings

@@ -1,5 +1,7 @@
 """The method Submit."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from instar import messages as m
@@ -27,7 +29,14 @@ _STEP_BYTES = 4096
 
 class Submission:
     def __init__(
-        self, config: Config, store: Store, jobs: Jobs, scheduler: Scheduler, intake: Intake, room: Room
+        self,
+        config: Config,
+        store: Store,
+        jobs: Jobs,
+        scheduler: Scheduler,
+        intake: Intake,
+        room: Room,
+        can_notify: Callable[[str], bool],
     ) -> None:
         self._config = config
         self._store = store
@@ -36,6 +45,7 @@ class Submission:
         self._queue = scheduler.queue
         self._intake = intake
         self._room = room
+        self.can_notify = can_notify
 
     def submit(self, call: Call, request: m.SubmitRequest) -> m.Submitted | Wait:
         store, caller, essence = self._store, call.caller, _essence(request)
@@ -136,6 +146,9 @@ class Submission:
     def _add(
         self, record: Record, spec: Spec, request: m.SubmitRequest, caller: Caller, *, starts_at_once: bool
     ) -> None:
+        if request.notify and not self.can_notify(record.job.user):
+            problem = f"this node has no way to notify {record.job.user}"
+            raise refusal("InvalidRequest", f"{problem}; drop --notify, or have an admin add a URL in [plugins.notify]")
         if not caller.is_admin:
             self._require_within_caps(record)
         # While a handoff could give the job to the first release, a large environment is stored as that expects it.

@@ -177,7 +177,9 @@ class Daemon:
             config, self._loaded.addresses, self._boot.front_pid, self._front_upgrade, self._view, self._schedules
         )
         self._overview = overview = Overview(about, store, queue, self._trees, self._keeper, self._health)
-        submission = Submission(config, store, jobs, self._scheduler, self._intake, self._room)
+        submission = Submission(
+            config, store, jobs, self._scheduler, self._intake, self._room, self._plugins.can_notify
+        )
         queries = Queries(store, self._runner.groups, queue)
         control = Control(config.jobs, store, jobs, queue, self._runner.groups)
         suspending = Suspending(store, jobs, queue, config.jobs.vote_ttl)

@@ -339,7 +339,9 @@ def _back_off_or_rest(transition: SlotTransition, job: Job, *, was_revived: bool
         transition.do(Say("warning", message, "restarting"))
     else:
         slot.status = exit_status(job.state, job.exit_code, job.signal)
-        transition.do(Say("info", f"instance {job.name}: {slot.problem}; it is not started again", "ended"))
+        message = f"instance {job.name}: {slot.problem}; it is not started again"
+        is_done = job.state == "succeeded" and policy != "always"
+        transition.do(Say("info", message, "ended") if is_done else Say("warning", message, "gave_up"))
 
 
 _WITHOUT_A_JOB: Row = {

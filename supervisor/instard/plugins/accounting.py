@@ -7,7 +7,7 @@ import msgspec
 import trio
 
 from instar.messages import Event
-from instard.plugin import Context
+from instard.plugin import Context, SetupError
 
 _RETRY_SECONDS = 5.0
 _LONGEST_LINE = 4 << 20
@@ -26,7 +26,7 @@ def setup(context: Context) -> None:
     options = msgspec.convert(dict(context.options), _Options)
     path = context.config_dir / options.path if options.path else context.state_dir / "jobs.jsonl"
     if options.path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise ValueError(f"cannot write to {path}; name a file in a folder that exists")
+        raise SetupError(f"cannot write to {path}; name a file in a folder that exists")
     last: _Mark | None = None
 
     async def record(event: Event) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,6 +48,7 @@ class Offer(Struct):
     backends: dict[str, Backend] = {}
     hooks: list[Hook] = []
     gpus: dict[str, Gpu] = {}
+    notified: list[frozenset[str] | None] = []
 
     def describe(self, interface: str) -> str:
         methods = {name: (method.request, method.reply) for name, method in self.methods[interface].items()}
@@ -114,6 +115,10 @@ class PluginContext:
     def add_gpu(self, gpu: Gpu) -> None:
         self._check()
         _put(self._offer.gpus, f"c {gpu.major}:{gpu.minor}", gpu)
+
+    def add_notifier(self, users: Iterable[str] | None = None) -> None:
+        self._check()
+        self._offer.notified.append(None if users is None else frozenset(users))
 
     def counter(self, name: str, help: str, labels: Sequence[str] = ()) -> Counter:
         return self._registry.counter(self._metric(name), help, labels)

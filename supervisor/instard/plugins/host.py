@@ -63,6 +63,9 @@ class PluginHost:
                 }
                 yield Interface(interface, offer.describe(interface), steps)
 
+    def can_notify(self, user: str) -> bool:
+        return any(users is None or user in users for offer in self._offers for users in offer.notified)
+
     def mark_start(self) -> None:
         """A new plugin's events begin here, before the first call is served."""
         self._start_cursor = self._events.latest()

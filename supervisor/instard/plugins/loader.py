@@ -20,7 +20,7 @@ from instard.config.sources import Sources
 from instard.errors import LoadError
 from instard.gpus.stock import check_listed
 from instard.metrics.registry import Registry
-from instard.plugin import Context
+from instard.plugin import Context, SetupError
 from instard.plugins.context import Offer, PluginContext
 from instard.trust import require_trusted
 
@@ -52,6 +52,8 @@ def load_plugins(
             raise
         except _NotAPlugin as error:
             raise LoadError("plugin", str(document.error(where, str(error)))) from None
+        except SetupError as error:
+            raise LoadError("plugin", str(document.error(where[:2], str(error)))) from None
         except BaseException as error:  # A plugin's sys.exit() too.
             raise LoadError("plugin", f"plugin {name} failed to load:\n{format_error(error)}") from None
         offer.sealed = True

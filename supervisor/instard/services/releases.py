@@ -69,6 +69,7 @@ class Releases:
             else:
                 continue
             self._table.save(before.name, release)
+            self._tell(before.name, "taken_back", release.message, release.number)
 
     def _tell(self, name: str, what: str, message: str | None, number: int) -> None:
         self._store.events.append(ServiceEvent(name, what, message, number))

@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from instar.messages import Attempt, Event, Job, ServiceEvent
+from instar.messages import Attempt, Event, Job, NodeEvent, ServiceEvent
 from instard.store import topics
 from instard.store.bodies import encode
 from instard.store.bulk import ABRIDGED, Bulk, for_an_event
@@ -22,7 +22,7 @@ class EventLog:
         self._bulk = bulk
         self._last = 0  # The cursor of the last event in this transaction.
 
-    def append(self, subject: Job | Attempt | ServiceEvent) -> None:
+    def append(self, subject: Job | Attempt | ServiceEvent | NodeEvent) -> None:
         cursor = self._last + 1 if self._last else self._first_of_the_commit()
         self._db.on_rollback(self._forget_last)
         self._last = cursor
@@ -30,6 +30,8 @@ class EventLog:
             uid, event = subject.uid, Event(cursor, "job", time.time(), job=for_an_event(subject))
         elif isinstance(subject, ServiceEvent):
             uid, event = None, Event(cursor, "service", time.time(), service=subject)
+        elif isinstance(subject, NodeEvent):
+            uid, event = None, Event(cursor, "node", time.time(), node=subject)
         else:
             uid, event = None, Event(cursor, "reconfigure", time.time(), reconfigure=subject)
         self._db.write("INSERT INTO events (cursor, uid, body) VALUES (?, ?, ?)", cursor, uid, encode(event))
