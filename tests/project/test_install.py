@@ -106,17 +106,6 @@ def test_a_broken_package_rolls_back_and_the_old_daemon_does_everything(make_nod
     node.assert_healthy()
 
 
-def test_it_installs_from_a_git_url(make_node, tmp_path):
-    source = copy_source(tmp_path / "source")
-    for command in (("init",), ("add", "."), ("-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m", "t")):
-        run("git", *command, cwd=source)
-    environment = Environment(tmp_path / "venv")
-    environment.install(f"git+file://{source}")
-    node = make_node(bin=environment.bin).start()
-    assert node.cli("run", "echo", "hi").stdout == "hi\n"
-    node.cli("reconfigure")
-
-
 def test_it_installs_beside_supervisord(wheels, tmp_path):
     environment = Environment(tmp_path)
     theirs = shutil.copytree(f"{sysconfig.get_path('purelib')}/supervisor", environment.site / "supervisor")

@@ -22,6 +22,11 @@ def publish(folder):
     for name in _PACKAGES.split():
         if spec := importlib.util.find_spec(name):
             shutil.copytree(spec.submodule_search_locations[0], folder / name, ignore=shutil.ignore_patterns("_tests"))
+    return public_python()
+
+
+def public_python():
+    """A Python of our version that anyone can run, or None."""
     for python in (os.path.realpath(sys.executable), "/usr/bin/python3"):
         probe = [python, "-c", f"import sys; sys.exit(sys.version_info[:2] != {sys.version_info[:2]})"]
         try:
