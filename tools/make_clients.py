@@ -1,6 +1,7 @@
 """Writes `instar.client` and `instar.aio` from client_template.py and the requests in `instar.messages`."""
 
 import ast
+import functools
 import inspect
 import itertools
 import re
@@ -89,7 +90,7 @@ def _head(method: ast.AsyncFunctionDef, wire: ast.Call) -> str:
     request = getattr(m, ast.unparse(wire.args[0]).removeprefix("m."))
     declared = {node.arg for node in ast.walk(method.args) if isinstance(node, ast.arg)}
     fixed = {keyword.arg for keyword in wire.keywords}
-    meanings = _meanings(request)
+    meanings = meanings_of(request)
     entries = []
     for field in msgspec.structs.fields(request):
         if field.name in fixed:
@@ -119,15 +120,19 @@ def _docstring(written: str, entries: list[str]) -> str:
     return textwrap.indent('"""' + "\n".join(lines) + '"""', _BODY)
 
 
-def _meanings(request: type) -> dict[str, str]:
+@functools.cache
+def _classes(module: str) -> dict[str, ast.ClassDef]:
+    body = ast.parse(inspect.getsource(sys.modules[module])).body
+    return {node.name: node for node in body if isinstance(node, ast.ClassDef)}
+
+
+def meanings_of(request: type) -> dict[str, str]:
     """The string that stands below each field. Python keeps none of them, so they come from the source."""
     found = {}
     for kind in reversed(request.__mro__):
         if kind.__module__ != request.__module__:
             continue
-        (definition,) = ast.parse(inspect.getsource(kind)).body
-        assert isinstance(definition, ast.ClassDef)
-        for pair in itertools.pairwise(definition.body):
+        for pair in itertools.pairwise(_classes(kind.__module__)[kind.__name__].body):
             match pair:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(meaning))):
                     found[name] = " ".join(meaning.split())
