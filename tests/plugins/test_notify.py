@@ -100,7 +100,7 @@ def test_an_owner_gets_one_mail_for_an_array_and_one_for_a_job_that_is_retried(i
     assert mail["mail"].get_body().get_content_type() == "text/html" and "<b>" not in mail["message"]
 
     job = node.submit("--notify", "--retries", "1", "--", "sh", "-c", "test $INSTAR_RUN = 2")
-    assert f"job {job} (sh) succeeded" in mailbox.expect("run&nbsp;2")["title"]
+    assert f"job {job} (sh) succeeded" in mailbox.expect("run 2")["title"]
     assert "notify" in node.cli("show", job).stdout
     assert len(mailbox.messages) == 2 and not webhook.arrived
 

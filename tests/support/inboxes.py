@@ -66,7 +66,7 @@ class Mailbox(Inbox):
 
     async def handle_DATA(self, server, session, envelope):
         mail = email.message_from_bytes(envelope.content, policy=email.policy.default)
-        body = mail.get_body().get_content()
+        body = mail.get_body().get_content().replace("&nbsp;", " ")
         self.messages.append({"to": envelope.rcpt_tos, "title": mail["Subject"], "message": body, "mail": mail})
         return "250 OK"
 
