@@ -13,6 +13,8 @@ from instard.scheduler.queue import Queue
 from instard.store import Store
 from instard.store.history import DURATION_BUCKETS, PAUSE_BUCKETS, RECONFIGURE_TRIGGERS
 
+_BELOW_EVERY_PRIORITY = -(2**62)
+
 
 def collect(store: Store, plugins: list[str]) -> Iterator[Metric]:
     tallies, history = store.tallies, store.history
@@ -44,6 +46,16 @@ def collect(store: Store, plugins: list[str]) -> Iterator[Metric]:
     yield _counter("instar_jobs_requeued_total", "Runs after which a job went back to the queue.", ["cause"], again)
     slots = tallies.all("schedule slots")
     yield _counter("instar_schedule_slots_total", "Slots that have come.", ["schedule", "result"], slots)
+    yield from _line(store)
+
+
+def _line(store: Store) -> Iterator[Metric]:
+    """What `instar_jobs` cannot tell, as it also counts instances, and jobs that are held or wait for others."""
+    waiting = store.queue.count_above(_BELOW_EVERY_PRIORITY)
+    yield GaugeMetricFamily("instar_queue_waiting", "Jobs and arrays that wait only for room.", waiting)
+    started = store.bookings.started(instances_too=False)
+    yield GaugeMetricFamily("instar_queue_started", "Jobs, tasks and steps that have room.", started)
+    yield GaugeMetricFamily("instar_queue_too_big", "Whether a queued job no longer fits.", store.queue.any_parked())
 
 
 def collect_queue(queue: Queue) -> Iterator[Metric]:

@@ -24,10 +24,12 @@ class ServiceMetrics:
         self._groups = groups
         self._steering = steering
         self._measured: dict[str, Usage] = {}  # By job, the stalest first.
+        self._rollbacks = 0.0
 
     def collect(self) -> Iterator[Metric]:
         services = self._store.services.all()
         yield from _states(self._store, services)
+        yield from _troubles(self._store, services)
         yield from self._usage(services)
         help = "Answers that the proxy has given."
         requests = CounterMetricFamily("instar_service_requests_total", help, labels=["service", "code"])
@@ -54,6 +56,9 @@ class ServiceMetrics:
 
     def _measure(self, ids: list[str]) -> dict[str, Usage]:
         """With hundreds of instances, each scrape measures as many as it has time for."""
+        rollbacks = sum(self._store.tallies.all("handoff_failures").values())
+        if rollbacks != self._rollbacks:  # A successor on probation may have reported more than we remember.
+            self._rollbacks, self._measured = rollbacks, {}
         wanted, share = set(ids), Slice(_MEASURE_SECONDS)
         measured = {id: usage for id, usage in self._measured.items() if id in wanted}
         for id in [*wanted.difference(measured), *measured]:
@@ -86,3 +91,32 @@ def _states(store: Store, services: list[Service]) -> Iterator[Metric]:
     for result, verdict in (("success", "applied"), ("rolled_back", "rolled_back")):
         deploys.add_metric([result], store.tallies.get("deploys", verdict))
     yield from (wanted, ready, restarts, deploys)
+
+
+def _troubles(store: Store, services: list[Service]) -> Iterator[Metric]:
+    def gauge(name: str, help: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"instar_service_{name}", help, labels=["service"])
+
+    missing = gauge("instances_missing", "Wanted instances that are neither ready nor have exited 0 for good.")
+    failed = gauge("instances_failed", "Instances that have failed and are not started again.")
+    deploying = gauge("deploying", "Whether a deploy awaits its verdict.")
+    taken_back = gauge("taken_back", "Whether a watch has brought the live release back.")
+    proxy_up = gauge("proxy_up", "Whether its proxy runs.")
+    for service in services:
+        labels, live = [service.name], service.live
+        slots = [slot for slot in service.slots if not slot.retiring]
+        fine = {slot.index for slot in slots if slot.is_ready or slot.status == 0}
+        missing.add_metric(labels, len(set(range(live.wanted if live else 0)) - fine))
+        failed.add_metric(labels, len({slot.index for slot in slots if slot.status}))
+        deploying.add_metric(labels, service.deploy is not None)
+        taken_back.add_metric(labels, _is_taken_back(store, service))
+        if live and live.shape:
+            proxy_up.add_metric(labels, service.has_proxy(live))
+    yield from (missing, failed, deploying, taken_back, proxy_up)
+
+
+def _is_taken_back(store: Store, service: Service) -> bool:
+    live = service.live
+    if live is None or not live.is_proven:  # This spares most services the reading of their history.
+        return False
+    return any(each.number == live.release and each.action == "watch" for each in store.releases.of(service.name))

@@ -62,6 +62,7 @@ class Steering:
                     self._record(name, {}, hung)
         finally:
             self._changed.pop(name, None)
+            self.answers.pop(name, None)  # After a rollback it would be less than the successor has reported.
 
     async def _steer(self, service: Service) -> dict[str, str]:
         """Returns what is wrong with each proxy that cannot be steered."""
