@@ -5,7 +5,7 @@ registers. Tasks, callbacks and handlers run in the daemon's trio loop, and only
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -71,6 +71,7 @@ class Context(Protocol):
     config_dir: Path  # Of the file that names the plugin: the base for relative paths in `options`.
     state_dir: Path  # The plugin's own. It exists once the generation serves.
     log: logging.Logger
+    was_applied: bool  # This config has served before, as in a restart after a crash, which `setup` should not fail.
 
     def on_event(self, callback: Callable[[Event], Awaitable[None] | None]) -> None:
         """Each event reaches `callback` at least once and in order, across handoffs and crashes."""
@@ -104,8 +105,8 @@ class Context(Protocol):
     def add_gpu(self, gpu: Gpu) -> None:
         """One more for the queue to book."""
 
-    def add_notifier(self, users: Iterable[str] | None = None) -> None:
-        """Promises to tell these users, or anyone, when a job with `notify` ends. Without it, `notify` is refused."""
+    def add_notifier(self, reaches: Callable[[str], bool]) -> None:
+        """Promises to tell each user that it `reaches` when a job with `notify` ends. Others are refused `notify`."""
 
     def counter(self, name: str, help: str, labels: Sequence[str] = ()) -> Counter: ...
 

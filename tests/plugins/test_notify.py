@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.support.harness import free_port, until
+from tests.support.harness import PATIENCE, Node, free_port, until
 from tests.support.inboxes import SECRET, Mailbox, Webhook
 from tests.support.services import deploy, look, service, toml
 
@@ -59,7 +59,9 @@ def test_admins_are_told_of_each_kind_of_trouble_and_of_nothing_else(idle, webho
 
     frail = service("frail", "until [ -e die ]; do sleep 0.05; done; exit 3", max_restarts=0, cwd=str(node.dir))
     deploy(node, plugin, schedules, once, frail, service("web"))
-    deploy(node, plugin, schedules, once, frail, service("web", "echo private words; exit 9"), status=1)
+    probe = {"command": ["sh", "-c", "echo private answer; exit 1"]}
+    bad = service("web", "echo private words; exec sleep 600", ready=probe, ready_timeout="2s")
+    deploy(node, plugin, schedules, once, frail, bad, status=1)
     deploy(node, plugin, schedules, once, frail, service("web", "exec sleep 601"))
     node.cli("rollback", "web")
     node.write("die", "")
@@ -75,7 +77,7 @@ def test_admins_are_told_of_each_kind_of_trouble_and_of_nothing_else(idle, webho
     ):
         assert line.startswith(words)
     assert "of web was taken back" in told[2] and f"job {failed} failed" in told[3]
-    assert "private words" not in webhook.text()
+    assert "private" not in webhook.text()
     assert all(each["title"].startswith(f"{socket.gethostname()}: ") for each in webhook.messages)
     assert [each.node.what for each in events(node) if each.type == "node"] == ["drained", "undrained"]
 
@@ -123,23 +125,30 @@ def test_a_dead_url_holds_up_nothing_and_later_gets_the_storm_as_one_message(idl
     assert webhook.arrived == 2 and "cannot tell the admins at urls[2]" in node.log()
 
 
-def test_no_handoff_or_crash_loses_or_repeats_a_message(idle, webhook):
+def restart(node):
+    node.client.shutdown()
+    node.front.wait(PATIENCE)
+    node.start()
+
+
+def reconfigure(node):
+    node.client.reconfigure()
+
+
+@pytest.mark.parametrize("disturb", [reconfigure, Node.roll_back, Node.kill_daemon, restart])
+def test_no_message_is_lost_or_repeated_whether_it_is_being_sent_or_waits(idle, webhook, disturb):
     node = start(idle, notify(webhook.url))
     webhook.gate.clear()
-    ids = [node.finished("true", notify=True).id]
+    being_sent = node.finished("true", notify=True)
     until(lambda: webhook.arrived)
-    job, finish = node.gated(notify=True)
-    for disturb in (node.client.reconfigure, node.roll_back, node.kill_daemon):  # While one is being sent.
-        ids.append(node.finished("true", notify=True).id)
-        disturb()
+    waiting = node.finished("true", notify=True)
+    running, finish = node.gated(notify=True)
+    disturb(node)
     webhook.gate.set()
     finish()
-    node.client.wait(job.id)
-    node.shake()
-    ids += [job.id, node.finished("true", notify=True).id]
-    webhook.expect(f"job {ids[-1]} (")
-    assert [webhook.text().count(f"job {id} (") for id in ids] == [1] * len(ids)
-    assert webhook.text().count("rolled back") == 2
+    webhook.expect(f"job {running.id} (")
+    assert [webhook.text().count(f"job {job.id} (") for job in (being_sent, waiting, running)] == [1, 1, 1]
+    assert webhook.text().count("rolled back") == (disturb is Node.roll_back)
 
 
 def test_what_a_wrong_url_missed_goes_to_the_mended_one_and_no_url_is_ever_shown(idle, webhook, other):
@@ -155,6 +164,7 @@ def test_what_a_wrong_url_missed_goes_to_the_mended_one_and_no_url_is_ever_shown
         (f'urls = "{webhook.url}"', "urls is a list of Apprise URLs"),
         (f'url = ["{webhook.url}"]', "its only options are urls and users"),
         (f'urls = ["json://a/{SECRET}/{{user}}"]', "belongs in users"),
+        (f'urls = ["mailto://me:{SECRET}@example.org?to=a@example.org,b@example.org"]', "has several recipients"),
         ("urls = []", "it takes 1 to 1000 Apprise URLs"),
     ):
         node.configure(f'\n[plugins.notify]\nuse = "notify"\noptions = {{ {options} }}\n')
@@ -191,3 +201,15 @@ def test_without_its_extra_it_says_what_to_install(idle):
     checked = idle.instard("--check")
     said = checked.stdout + checked.stderr
     assert checked.returncode and "pip install apprise" in said and "Traceback" not in said
+
+
+def test_a_broken_apprise_fails_a_reconfigure_but_keeps_no_crashed_daemon_down(idle, webhook):
+    idle.write("site/empty", "")
+    idle.env["PYTHONPATH"] = str(idle.dir / "site")
+    node = start(idle, notify(webhook.url))
+    broken = node.write("site/requests.py", "raise ImportError")
+    node.kill_daemon()
+    assert "reinstall Apprise" in node.cli("reconfigure", status=1).stderr
+    until(lambda: tries(node, "failed"))
+    broken.unlink()
+    webhook.expect("reinstall Apprise")

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from instar.messages import Event, NodeEvent
+from instar.messages import Attempt, Event, NodeEvent
 from instard.plugins.notify import outbox
 from instard.plugins.notify.news import Note, notes_of
 from instard.plugins.notify.routes import Routes
@@ -27,6 +27,11 @@ class Post:
         self.cursor += 1
         for _ in range(times):
             self.outbox().add(Event(self.cursor, "job", self.now), [Note(kind, self.now, f"n{self.cursor}", "", user)])
+
+    def verdict(self):
+        self.cursor += 1
+        attempt = Attempt(1, self.now, "-", "rpc", "applied", 1, [])
+        self.outbox().add(Event(self.cursor, "reconfigure", self.now, reconfigure=attempt), [])
 
     def run(self, seconds):
         end = self.now + seconds
@@ -106,13 +111,71 @@ def test_a_url_for_everyone_has_few_couriers_and_holds_up_no_other(tmp_path):
     post = Post(tmp_path, urls=["a"], users={"*": ["to/{user}"]})
     post.answer = lambda url: OK if url == "a" else None
     for number in range(20):
-        post.add(user=f"u&{number}")
+        post.add(user=f"u{number}")
     post.add()
     post.run(3)
     assert post.told("a") == 1 and len(post.under_way) == outbox.COURIERS_OF_A_URL
     post.answer = lambda url: OK
     post.run(3)
-    assert [post.told(f"to/u%26{number}") for number in range(20)] == [1] * 20
+    assert [post.told(f"to/u{number}") for number in range(20)] == [1] * 20
+
+
+def test_a_clock_that_is_set_back_neither_stops_the_tries_nor_hurries_them(tmp_path):
+    post = Post(tmp_path, urls=["a"])
+    post.answer = lambda url: "refused"
+    post.add()
+    post.run(2000)
+    post.now, post.tries = post.now - 7200, 0
+    post.run(700)
+    assert post.tries == 2
+
+
+def test_a_backlog_gets_a_try_after_days_without_power_and_lists_its_newest(tmp_path):
+    post = Post(tmp_path, urls=["a"])
+    post.answer = lambda url: "refused"
+    for _ in range(30):
+        post.add()
+        post.run(1)
+    post.run(10)
+    post.now, post.answer = post.now + 10 * 86400, lambda url: OK
+    post.run(1)
+    ((_, _, message),) = post.sent
+    assert list(map(int, re.findall(r" n(\d+)", message.body))) == [1, 2, 3, 4, 5, 26, 27, 28, 29, 30]
+
+
+def test_a_backlog_moves_only_after_the_verdict_to_new_urls_and_never_to_other_people(tmp_path):
+    post = Post(tmp_path, urls=["good", "wrong"], users={"alice": ["hers"]})
+    post.verdict()
+    post.answer = lambda url: "refused" if url in ("wrong", "hers") else OK
+    post.add()
+    post.add(user="alice")
+    post.run(10)
+    post.options = {"urls": ["good", "mended"]}
+    post.run(100)
+    assert (post.told("good"), post.told("mended")) == (1, 0)
+    post.verdict()
+    post.run(100)
+    assert (post.told("good"), post.told("mended")) == (1, 1)
+    post.options["users"] = {"alice": ["her new one"]}
+    post.verdict()
+    post.run(100)
+    assert post.told("her new one") == 1
+
+
+def test_a_new_store_and_a_later_releases_kind_of_news_are_told(tmp_path):
+    post = Post(tmp_path, urls=["a"])
+    post.add()
+    post.cursor, post.now = 0, post.now + 1
+    post.add("unheard of")
+    post.run(3)
+    assert post.sent[0][2].title.endswith(": 1 job did not succeed, 1 other event")
+
+
+@pytest.mark.parametrize("name", ["john smith", "o'neil", "bob@elsewhere.example", "a,b", "a&to=b", "CORP\\bob"])
+def test_a_name_that_would_be_read_as_another_is_put_in_no_url(name):
+    routes = Routes({"users": {"*": ["to/{user}"]}})
+    assert routes.reaches("a.b-c_1") and not routes.reaches(name)
+    assert Routes({"users": {"*": ["to/{user}"], name: ["own"]}}).addresses(name)[0].url == "own"
 
 
 def test_a_damaged_outbox_is_named_and_begun_afresh(tmp_path, caplog):

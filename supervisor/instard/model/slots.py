@@ -230,8 +230,8 @@ def _check_health(transition: SlotTransition, event: Runs) -> None:
 
 def _give_up(transition: SlotTransition, record: Record, why: str) -> None:
     slot = transition.slot
-    if transition.decides_deploy:
-        _fail_deploy(transition, record.job, why + slot.probe_said)
+    if transition.decides_deploy:  # The first line may leave the node in a notification, so it quotes no output.
+        _fail_deploy(transition, record.job, f"{why}\n{slot.probe_said.lstrip()}".rstrip())
     _relapse(transition, transition.review.now, f"instance {record.job.name} (job {record.job.id}) {why}")
     transition.do(Say("warning", f"instance {record.job.name} {why}{slot.probe_said}", "unhealthy"))
     slot.is_up = False

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,7 +48,7 @@ class Offer(Struct):
     backends: dict[str, Backend] = {}
     hooks: list[Hook] = []
     gpus: dict[str, Gpu] = {}
-    notified: list[frozenset[str] | None] = []
+    notifiers: list[Callable[[str], bool]] = []
 
     def describe(self, interface: str) -> str:
         methods = {name: (method.request, method.reply) for name, method in self.methods[interface].items()}
@@ -56,7 +56,10 @@ class Offer(Struct):
 
 
 class PluginContext:
-    def __init__(self, offer: Offer, options: Mapping[str, Any], config_dir: str, registry: Registry) -> None:
+    def __init__(
+        self, offer: Offer, options: Mapping[str, Any], config_dir: str, registry: Registry, was_applied: bool = False
+    ) -> None:
+        self.was_applied = was_applied
         self.api_version = API_VERSION
         self.name = offer.name
         self.options = options
@@ -116,9 +119,9 @@ class PluginContext:
         self._check()
         _put(self._offer.gpus, f"c {gpu.major}:{gpu.minor}", gpu)
 
-    def add_notifier(self, users: Iterable[str] | None = None) -> None:
-        self._check()
-        self._offer.notified.append(None if users is None else frozenset(users))
+    def add_notifier(self, reaches: Callable[[str], bool]) -> None:
+        self._check(reaches, "user")
+        self._offer.notifiers.append(reaches)
 
     def counter(self, name: str, help: str, labels: Sequence[str] = ()) -> Counter:
         return self._registry.counter(self._metric(name), help, labels)

@@ -64,7 +64,11 @@ class PluginHost:
                 yield Interface(interface, offer.describe(interface), steps)
 
     def can_notify(self, user: str) -> bool:
-        return any(users is None or user in users for offer in self._offers for users in offer.notified)
+        for offer in self._offers:
+            with self._guard(offer, "notifier"):
+                if any(reaches(user) for reaches in offer.notifiers):
+                    return True
+        return False
 
     def mark_start(self) -> None:
         """A new plugin's events begin here, before the first call is served."""
@@ -128,7 +132,7 @@ class PluginHost:
                 message = f"plugin {offer.name}: its {what} failed:\n{format_error(error)}"
                 log.error("%s", message)
                 self._failures.inc(offer.name)
-                if what not in ("connection handler", "method"):  # A client must not decide a verdict.
+                if what not in ("connection handler", "method", "notifier"):  # A client must not decide a verdict.
                     self.on_failure(message)
             if cancelled is not None:
                 raise cancelled from None

@@ -46,7 +46,7 @@ def load_plugins(
         offer, where = Offer(name, Path(state_dir, "plugins", name)), ("plugins", name, "use")
         try:
             setup, code = _find(name, plugin.use, sources)
-            context: Context = PluginContext(offer, plugin.options, document.folder_of(where), registry)
+            context: Context = PluginContext(offer, plugin.options, document.folder_of(where), registry, sources.stored)
             setup(context)
         except LoadError:
             raise

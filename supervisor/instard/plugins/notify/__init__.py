@@ -24,12 +24,13 @@ _RETRY_SECONDS = 5.0
 
 
 def setup(context: Context) -> None:
-    if importlib.util.find_spec("apprise") is None:
-        raise SetupError(f"it needs Apprise, which is instar's extra `notify`: {sys.executable} -m pip install apprise")
     routes, senders = Routes(context.options), Senders(context.state_dir)
-    senders.check(routes.examples())
+    if not context.was_applied:  # A daemon that has crashed must come back, also if Apprise has broken since.
+        if importlib.util.find_spec("apprise") is None:
+            raise SetupError(f"it needs the extra `notify`: {sys.executable} -m pip install apprise")
+        senders.check(routes.examples())
     post = _Post(context, Outbox(context.state_dir, routes, senders, context.log))
-    context.add_notifier(routes.users())
+    context.add_notifier(routes.reaches)
     context.on_event(post.take)
     context.add_task(post.run)
 
@@ -46,7 +47,7 @@ class _Post:
         self._messages = context.counter(f"plugin_{name}_messages_total", "Tries to send a message.", ["result"])
 
     async def take(self, event: Event) -> None:
-        if notes := list(notes_of(event)):
+        if (notes := list(notes_of(event))) or event.reconfigure:
             await self._persist(functools.partial(self._outbox.add, event, notes))
             self._news.set()
 
@@ -66,6 +67,6 @@ class _Post:
             try:
                 async with self._turn:
                     return await trio.to_thread.run_sync(work)
-            except OSError as error:
+            except (OSError, RuntimeError) as error:  # The latter if no thread can start.
                 self._log.error("cannot use the outbox: %s; trying again", cause(error))
                 await trio.sleep(_RETRY_SECONDS)

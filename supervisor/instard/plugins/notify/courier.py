@@ -12,12 +12,16 @@ from typing import Any
 
 
 def _check(urls: list[str]) -> str:
-    """The position of the first that is bad."""
+    """What is wrong with the first that is bad, and its position."""
     import apprise
 
+    if not apprise.Apprise.instantiate("json://localhost"):
+        return "Apprise cannot load its services"
     for position, url in enumerate(urls):
-        if not apprise.Apprise.instantiate(url):
-            return str(position)
+        if not (service := apprise.Apprise.instantiate(url)):
+            return f"unreadable {position}"
+        if len(service) > 1:  # Apprise does not say which of them failed, so the others would be told at each try.
+            return f"several {position}"
     return "ok"
 
 

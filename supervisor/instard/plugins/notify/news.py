@@ -17,12 +17,14 @@ _KINDS = {  # The gravest first: one and several, and Apprise's type.
     "rollback": ("reconfigure rolled back", "reconfigures rolled back", "failure"),
     "deploy": ("deploy failed", "deploys failed", "failure"),
     "gave_up": ("instance gave up", "instances gave up", "failure"),
+    "gone_bad": ("release went bad", "releases went bad", "failure"),
     "schedule": ("scheduled job failed", "scheduled jobs failed", "failure"),
     "failed": ("job did not succeed", "jobs did not succeed", "failure"),
     "taken_back": ("release taken back", "releases taken back", "warning"),
     "drained": ("drain", "drains", "warning"),
     "succeeded": ("job succeeded", "jobs succeeded", "success"),
 }
+_OTHER = ("other event", "other events", "info")  # Left in the outbox by a later release.
 
 
 class Note(Struct):
@@ -40,7 +42,7 @@ class Message(Struct):
 
 
 class Digest(Struct):
-    """Any number of notes, in a bounded size: all are counted, and the first few of each kind are kept."""
+    """Any number of notes, in a bounded size: all are counted, and the first and last few of each kind are kept."""
 
     notes: list[Note] = []
     counts: dict[str, int] = {}
@@ -56,22 +58,25 @@ class Digest(Struct):
     def __add__(self, later: "Digest") -> "Digest":
         notes = list(self.notes)
         for note in later.notes:
-            if sum(each.kind == note.kind for each in notes) < LINES_OF_A_KIND:
-                notes.append(note)
+            alike = [position for position, each in enumerate(notes) if each.kind == note.kind]
+            if len(alike) >= LINES_OF_A_KIND:
+                del notes[alike[LINES_OF_A_KIND // 2]]
+            notes.append(note)
         counts = {kind: self.counts.get(kind, 0) + later.counts.get(kind, 0) for kind in self.counts | later.counts}
         return Digest(notes, counts, max(self.last_at, later.last_at))
 
     def message(self, node: str) -> Message:
-        kinds = [kind for kind in _KINDS if kind in self.counts]
+        known = _KINDS | {kind: _OTHER for kind in self.counts if kind not in _KINDS}
+        kinds = [kind for kind in known if kind in self.counts]
         lines: list[str] = []
         for kind in kinds:
             kept = [note for note in self.notes if note.kind == kind]
             lines += map(_line, kept)
             if rest := self.counts[kind] - len(kept):
-                lines.append(f"and {rest} more {_KINDS[kind][rest > 1]}")
-        summary = ", ".join(f"{self.counts[kind]} {_KINDS[kind][self.counts[kind] > 1]}" for kind in kinds)
+                lines.append(f"and {rest} more {known[kind][rest > 1]}")
+        summary = ", ".join(f"{self.counts[kind]} {known[kind][self.counts[kind] > 1]}" for kind in kinds)
         title = self.notes[0].headline if sum(self.counts.values()) == 1 else summary
-        return Message(f"{node}: {title}", "\n".join(lines), _KINDS[kinds[0]][2])
+        return Message(f"{node}: {title}", "\n".join(lines), known[kinds[0]][2])
 
 
 def _line(note: Note) -> str:
@@ -82,7 +87,7 @@ def _line(note: Note) -> str:
 def notes_of(event: Event) -> Iterator[Note]:
     def note(kind: str, headline: str, detail: str | None, user: str | None = None) -> Note:
         # Later lines quote logs and tracebacks, which should not leave the node.
-        first = (detail or "").strip().partition("\n")[0].removesuffix(":")
+        first = (detail or "").strip().partition("\n")[0].removesuffix(":").removesuffix("; the end of its output")
         return Note(kind, event.at, _inert(headline, _HEADLINE_CHARACTERS), _inert(first, _DETAIL_CHARACTERS), user)
 
     if (attempt := event.reconfigure) and attempt.verdict == "rolled_back":
@@ -93,6 +98,8 @@ def notes_of(event: Event) -> Iterator[Note]:
             yield note("deploy", f"the deploy of {service.name} failed", service.message)
         elif service.what == "gave_up":
             yield note("gave_up", f"service {service.name} gave up", service.message)
+        elif service.what == "warning" and service.release:
+            yield note("gone_bad", f"release {service.release} of {service.name} went bad", service.message)
         elif service.what == "taken_back":
             yield note("taken_back", f"release {service.release} of {service.name} was taken back", service.message)
     elif event.node and event.node.what == "drained":

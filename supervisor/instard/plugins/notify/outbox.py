@@ -8,6 +8,7 @@ import hashlib
 import logging
 import math
 import socket
+from collections.abc import Container
 from pathlib import Path
 
 import msgspec
@@ -35,12 +36,19 @@ class Box(Struct):
     url_digest: str
     waiting: Digest = msgspec.field(default_factory=Digest)
     sending: Digest = msgspec.field(default_factory=Digest)
+    shared_with: list[str] = []  # The digests of the URLs that were given all of this news too.
     tried_at: float = 0.0
     sent: int = 0  # In a row, with no calm between.
     failures: int = 0
 
-    def due_at(self) -> float:
+    @property
+    def has_news(self) -> bool:
+        return bool(self.waiting or self.sending)
+
+    def due_at(self, now: float) -> float:
         gathered = min(self.waiting.last_at + QUIET_SECONDS, self.waiting.notes[0].at + LONGEST_GATHERING)
+        if gathered > now + LONGEST_GATHERING:  # The clock was set back.
+            gathered = now
         tries, longest = (self.failures, LONGEST_BACKOFF) if self.failures else (self.sent, LONGEST_PAUSE)
         return max(gathered, self.tried_at + min(2.0 ** min(tries, 20), longest))
 
@@ -48,6 +56,7 @@ class Box(Struct):
 class _State(Struct):
     cursor: int = 0
     event_at: float = 0.0
+    applied: str = ""  # The digest of the routes that the last verdict left in force.
     boxes: dict[str, Box] = {}
 
 
@@ -64,6 +73,8 @@ class Outbox:
         # After a crash some events come again. A new store starts its cursors afresh, but not the time.
         if event.cursor > state.cursor or event.at > state.event_at:
             state.cursor, state.event_at = event.cursor, event.at
+            if event.reconfigure:
+                state.applied = self._routes.digest
             for note in notes:
                 self._put(state, self._routes.audience(note.user), Digest.of(note))
             self._save(state)
@@ -72,16 +83,24 @@ class Outbox:
         """Returns the results of the tries that have ended, and how long there is nothing to do."""
         state = self._load()
         results = [self._settle(name, box, now) for name, box in state.boxes.items() if box.sending]
-        self._tidy(state, now)
+        spent = [name for name, box in list(state.boxes.items()) if self._tidy(state, box, now)]
+        spent = [name for name in spent if not state.boxes[name].has_news]  # A backlog may have moved in since.
+        state.boxes = {name: box for name, box in state.boxes.items() if name not in spent}
         self._save(state)
+        for name in spent:
+            self._senders.forget(name)
         next_at = self._send_what_is_due(state, now)
         is_busy = self._senders.reap() or any(box.sending for box in state.boxes.values())
         return list(filter(None, results)), min(next_at - now, _POLL_SECONDS if is_busy else math.inf)
 
-    def _put(self, state: _State, audience: str, news: Digest) -> None:
-        for address in self._routes.addresses(audience):
-            name = hashlib.sha256(f"{audience} {address.digest}".encode()).hexdigest()[:32]
-            state.boxes.setdefault(name, Box(audience, address.digest)).waiting += news
+    def _put(self, state: _State, audience: str, news: Digest, *, but: Container[str] = ()) -> None:
+        digests = [address.digest for address in self._routes.addresses(audience)]
+        for digest in digests:
+            if digest not in but:
+                name = hashlib.sha256(f"{audience} {digest}".encode()).hexdigest()[:32]
+                box = state.boxes.setdefault(name, Box(audience, digest))
+                box.shared_with = [each for each in digests if each in box.shared_with or not box.has_news]
+                box.waiting += news
 
     def _address(self, box: Box) -> Address | None:
         return next((each for each in self._routes.addresses(box.audience) if each.digest == box.url_digest), None)
@@ -100,24 +119,30 @@ class Outbox:
             self._log.warning("cannot tell %s: %s; trying again later", self._whom(box), outcome)
             box.waiting, box.failures = box.sending + box.waiting, box.failures + 1
         box.sending, box.tried_at = Digest(), now
-        return "failed" if box.failures else "sent"
+        if outcome != OK:
+            self._expire(box, now)
+        return "sent" if outcome == OK else "failed"
 
-    def _tidy(self, state: _State, now: float) -> None:
-        for name, box in list(state.boxes.items()):
-            box.tried_at = min(box.tried_at, now)  # The clock may have been set back.
-            if box.sending:
-                continue
-            if not box.failures and now > box.tried_at + _CALM_SECONDS:
-                box.sent = 0
-            heirs, is_gone = self._routes.audience(box.audience), not self._address(box)
-            if box.waiting and is_gone and self._routes.addresses(heirs):  # As when a wrong URL has been mended.
-                self._put(state, heirs, box.waiting)
-            elif box.waiting and (box.failures or is_gone) and now > box.waiting.last_at + KEPT_SECONDS:
-                self._log.error("giving up on telling %s of %s", self._whom(box), box.waiting.message("").title[2:])
-            elif box.waiting or box.sent:
-                continue
-            del state.boxes[name]
-            self._senders.forget(name)
+    def _expire(self, box: Box, now: float) -> None:
+        if now > box.waiting.last_at + KEPT_SECONDS:
+            self._log.error("giving up on telling %s of %s", self._whom(box), box.waiting.message("").title[2:])
+            box.waiting = Digest()
+
+    def _tidy(self, state: _State, box: Box, now: float) -> bool:
+        """Returns whether the box is needed no more."""
+        box.tried_at = min(box.tried_at, now)  # The clock may have been set back.
+        if box.sending:
+            return False
+        if not box.failures and now > box.tried_at + _CALM_SECONDS:
+            box.sent = 0
+        if self._address(box):
+            return not (box.waiting or box.sent)
+        if state.applied == self._routes.digest and self._routes.addresses(box.audience) and box.waiting:
+            self._put(state, box.audience, box.waiting, but=box.shared_with)  # As when a wrong URL has been mended.
+            box.waiting = Digest()
+        if box.waiting:
+            self._expire(box, now)
+        return not box.waiting
 
     def _send_what_is_due(self, state: _State, now: float) -> float:
         """Returns when the next is due."""
@@ -127,8 +152,8 @@ class Outbox:
         for name, box, address in sorted(boxes, key=lambda each: each[1].tried_at):
             if box.sending or not box.waiting or couriers[address.place] >= COURIERS_OF_A_URL:
                 continue
-            if now < box.due_at() <= now + LONGEST_BACKOFF:  # A later time is from before the clock was set back.
-                next_at = min(next_at, box.due_at())
+            if now < box.due_at(now):
+                next_at = min(next_at, box.due_at(now))
                 continue
             box.sending, box.waiting = box.waiting, Digest()
             self._senders.forget(name)  # Or a crash here would leave the last message's receipt to vouch for this.

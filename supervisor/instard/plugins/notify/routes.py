@@ -1,7 +1,7 @@
 """Who is told where. A URL holds a password or a token, so errors and logs name its place in the config."""
 
 import hashlib
-import urllib.parse
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +12,7 @@ from instard.plugin import SetupError
 ADMINS = ""
 _ANYONE = "*"
 _MAX_URLS = 1000
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9._-]+")  # Apprise would read "john smith@..." as two recipients.
 
 
 class Address(Struct, frozen=True):
@@ -34,23 +35,24 @@ class Routes:
         self._users = {name: _addresses(f"users.{name}", urls) for name, urls in users.items()}
         if not 0 < len(self.examples()) <= _MAX_URLS:
             raise SetupError(f'it takes 1 to {_MAX_URLS} Apprise URLs, as in options = {{ urls = ["..."] }}')
+        self.digest = hashlib.sha256(repr((self._admins, self._users)).encode()).hexdigest()[:32]
 
     def examples(self) -> list[Address]:
         """Each URL in the config, as it would be used."""
         return [*self._admins, *(_for("someone", each) for addresses in self._users.values() for each in addresses)]
 
-    def users(self) -> list[str] | None:
-        """Those who can be told, or None for anyone."""
-        return None if self._admins or self._users.get(_ANYONE) else [name for name in self._users if self._users[name]]
+    def reaches(self, user: str) -> bool:
+        return bool(self.addresses(self.audience(user)))
 
     def audience(self, user: str | None) -> str:
         """The user, or the admins if the user has no URL. Then news for both can share a message."""
-        return user if user and (self._users.get(user) or self._users.get(_ANYONE)) else ADMINS
+        return user if user and self.addresses(user) else ADMINS
 
     def addresses(self, audience: str) -> list[Address]:
         if audience == ADMINS:
             return self._admins
-        return [_for(audience, each) for each in self._users.get(audience) or self._users.get(_ANYONE, [])]
+        wanted, is_plain = self._users.get(audience) or self._users.get(_ANYONE, []), _PLAIN_NAME.fullmatch(audience)
+        return [_for(audience, each) for each in wanted if is_plain or "{user}" not in each.url]
 
 
 def _addresses(place: str, urls: object) -> list[Address]:
@@ -62,4 +64,4 @@ def _addresses(place: str, urls: object) -> list[Address]:
 
 
 def _for(user: str, address: Address) -> Address:
-    return Address(address.place, address.url.replace("{user}", urllib.parse.quote(user, safe="")))
+    return Address(address.place, address.url.replace("{user}", user))

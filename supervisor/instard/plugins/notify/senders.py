@@ -19,6 +19,11 @@ from instard.plugins.notify.routes import Address
 
 OK = "ok"
 _SECONDS = 60
+_BLANK = b" " * 128  # Room for the outcome, should the disk fill up meanwhile.
+_PROBLEMS = {
+    "unreadable": "Apprise cannot use {}; `apprise --dry-run -vv -b test URL` says why",
+    "several": "{} has several recipients; give each a URL of its own",
+}
 
 
 class Senders:
@@ -30,9 +35,9 @@ class Senders:
     def check(self, addresses: list[Address]) -> None:
         order = msgspec.json.encode({"seconds": _SECONDS, "urls": [each.url for each in addresses]})
         answer = subprocess.run(self._command, input=order, capture_output=True, cwd="/").stdout.decode()
-        if answer.isdecimal():
-            place = addresses[int(answer)].place
-            raise SetupError(f"Apprise cannot use {place}; `apprise --dry-run -vv -b test URL` says why")
+        problem, _, position = answer.partition(" ")
+        if problem in _PROBLEMS:
+            raise SetupError(_PROBLEMS[problem].format(addresses[int(position)].place))
         if answer != OK:
             raise SetupError(f"its URLs cannot be checked: {answer or 'Apprise did not answer'}; reinstall Apprise")
 
@@ -40,6 +45,8 @@ class Senders:
         with open(os.memfd_create("order"), "w+b") as order, self._receipt(name).open("wb") as receipt:
             order.write(msgspec.json.encode({"seconds": _SECONDS, "url": address.url, "message": message}))
             order.seek(0)
+            receipt.write(_BLANK)
+            receipt.seek(0)
             fcntl.flock(receipt, fcntl.LOCK_EX)
             self._children.append(
                 subprocess.Popen(
@@ -57,7 +64,7 @@ class Senders:
         try:
             with self._receipt(name).open("rb") as receipt:
                 fcntl.flock(receipt, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return receipt.read().decode(errors="replace") or f"it took over {_SECONDS} s, or was cut short"
+                return receipt.read().decode(errors="replace").strip() or f"it took over {_SECONDS} s, or was cut short"
         except BlockingIOError:
             return None
         except FileNotFoundError:
