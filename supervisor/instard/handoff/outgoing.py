@@ -11,13 +11,13 @@ from msgspec import Struct
 
 from instar._units import format_duration
 from instar.messages import Attempt, Change, Reconfigured
-from instard.errors import refusal
+from instard.errors import LoadError, refusal
 from instard.handoff import link as say
 from instard.handoff.cargo import Cargo
 from instard.handoff.needs import Writer
 from instard.handoff.phases import Phase, after, reached
 from instard.handoff.requests import ATTEMPT, Requests, Wish, rolled_back
-from instard.handoff.successor import Successor
+from instard.handoff.successor import Successor, successor_command
 from instard.rpc.server import LAST_SECONDS
 from instard.runner.messages import KeeperInfo
 from instard.store import StoreError
@@ -75,9 +75,13 @@ class Outgoing:
             self._wish.answer(refusal("Unavailable", f"nothing was changed, because the store says: {error}"))
             return False
         try:
-            self._successor = await Successor.start(terms.command, terms.inherited_fds)
+            command = successor_command(terms.command)
+            self._successor = await Successor.start(command, terms.inherited_fds)
+        except LoadError as error:
+            await self._roll_back(Phase.LOAD, _Failure(error.reason, str(error)))
+            return False
         except OSError as error:
-            await self._roll_back(Phase.LOAD, _Failure("spawn", f"cannot run {terms.command[0]}: {error.strerror}"))
+            await self._roll_back(Phase.LOAD, _Failure("spawn", f"cannot run {command[0]}: {error.strerror}"))
             return False
         steps = {Phase.LOAD: self._load, Phase.TRANSFER: self._transfer}
         steps |= {Phase.SWITCH: self._switch, Phase.PROBATION: self._stand_by}

@@ -13,11 +13,27 @@ import trio
 from instard import linux
 from instard.handoff.link import Link
 from instard.model.outcome import signal_name
+from instard.trust import require_trusted
 
 _SHOWN_BYTES = 8 << 10
 _STACK_SECONDS = 2.0  # Spent in full only on one that is stopped, or whose stack is too deep to be shown whole.
 _LAST_FRAME = b" in _run_module_as_main\n"
 _BLOCKED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+_NEXT_PYTHON = "next-python"
+
+
+def successor_command(own: list[str]) -> list[str]:
+    """Our own command, unless a link in the run folder names another Python. Raises LoadError.
+
+    With that link an installer tries a new environment, while a restart after a crash still runs the old one.
+    """
+    link = os.path.join(json.loads(own[-1])["run_dir"], _NEXT_PYTHON)
+    try:
+        python = os.readlink(link)  # Not to the end of the chain: a virtual environment's Python is a link too.
+    except OSError:
+        return own
+    require_trusted(link)
+    return [os.path.join(os.path.dirname(link), python), *own[1:]]
 
 
 class Successor:
