@@ -5,13 +5,13 @@ READY := $(VENV)/.ready
 TOOLS_VENV ?= .venv-tools
 TOOLS_READY := $(TOOLS_VENV)/.ready
 
-APART := --ignore tests/vm --ignore tests/tools
+APART := --ignore tests/vm --ignore tests/tools --ignore tests/packages
 PYTEST := $(BIN)/pytest -n 3 --dist loadgroup $(APART)
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: diagrams soak test test-fast test-long test-tools test-vm vm-image slurm-fixtures
-.PHONY: lint format demo bench interface reference lock clean
+.PHONY: diagrams soak test test-fast test-long test-tools test-packages test-vm vm-image slurm-fixtures
+.PHONY: lint format demo bench deb interface reference picture lock clean
 
 test: $(READY)
 	$(PYTEST) -m 'not long'
@@ -26,8 +26,13 @@ test-long: $(READY)
 test-tools: $(READY) $(TOOLS_READY)
 	INSTAR_TEST_TOOLS=$(TOOLS_VENV) INSTAR_TEST_SLURM=$(SLURM) $(BIN)/pytest -n 4 --dist loadgroup tests/tools
 
+# Needs root, for namespaces of its own.
+test-packages: $(READY)
+	$(BIN)/pytest tests/packages
+
+# GUEST=tests/vm/package.py runs that file alone, in one boot.
 test-vm: $(READY)
-	$(BIN)/pytest tests/vm
+	INSTAR_TEST_GUEST_FILE=$(GUEST) $(BIN)/pytest tests/vm
 
 vm-image:
 	VM_SUITE=trixie tests/vm/vm build
@@ -42,7 +47,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy tools/make_clients.py tools/make_diagrams.py
+	$(BIN)/mypy --follow-imports=silent --untyped-calls-exclude=tests $(wildcard tools/make_*.py deploy/debian/*.py)
 	$(BIN)/lint-imports
 
 format: $(READY)
@@ -55,12 +60,19 @@ demo: $(READY)
 bench: $(READY)
 	$(BIN)/python bench/run.py
 
+# DEB="--python 3.13" builds for another release; DEB=--help lists the options.
+deb: $(READY)
+	@$(BIN)/python tools/make_deb.py $(DEB)
+
 interface: $(READY)
 	$(BIN)/python -c 'from instar._methods import description as d; print(d(), end="")' >protocol/instar/io.instar.varlink
 	$(BIN)/python tools/make_clients.py
 
 reference: $(READY)
 	$(BIN)/python tools/make_reference.py
+
+picture: $(READY)
+	$(BIN)/python tools/make_top_picture.py
 
 diagrams: $(READY)
 	$(BIN)/python tools/make_diagrams.py

@@ -1,11 +1,17 @@
 # From the top of the repository: docker build -f deploy/Dockerfile -t instar .
-FROM python:3.13-slim AS build
-COPY pyproject.toml README.md LICENSE /source/
+# Any image will do as BASE that has python3 from 3.11 on, with venv.
+ARG BASE=python:3.13-slim
+
+FROM $BASE AS build
+ARG EXTRAS=cluster,notify,top
+COPY pyproject.toml requirements-dev.txt README.md LICENSE /source/
 COPY protocol /source/protocol
 COPY supervisor /source/supervisor
-RUN python -m venv /opt/instar && /opt/instar/bin/pip install --no-cache-dir /source
+# The constraints give the libraries the versions that the tests ran with.
+RUN python3 -m venv /opt/instar \
+    && /opt/instar/bin/pip install --no-cache-dir --constraint /source/requirements-dev.txt "/source[$EXTRAS]"
 
-FROM python:3.13-slim
+FROM $BASE
 COPY --from=build /opt/instar /opt/instar
 ENV PATH=/opt/instar/bin:$PATH
 VOLUME /var/lib/instar

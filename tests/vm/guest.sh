@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs in the guest, once for each boot.
+# Runs in the guest, once for each boot. With an argument, it runs that test file alone, in one boot.
 set -eu
 if [[ $VM_BOOT == 1 ]]; then
     mkdir /opt/tree
@@ -19,8 +19,9 @@ if [[ $VM_BOOT == 1 ]]; then
 elif [[ $VM_BOOT == 2 ]]; then
     tests=(tests/vm/second_boot.py)
 else
-    tests=(tests/vm/third_boot.py)
+    tests=(tests/vm/third_boot.py tests/vm/package.py)
 fi
+[[ -z ${1:-} ]] || tests=("$1")
 cd /opt/tree
 # A daemon takes seconds to start here, so leave to the host what needs neither systemd nor v2.
 skipped="v1 or none or time_can_be_changed or require_refuses or no_job_could_run"
@@ -31,5 +32,6 @@ if [[ ${PIPESTATUS[0]} != 0 ]]; then
     exit 1
 fi
 echo "$VM_BOOT" >>/mnt/share/passed
+[[ -z ${1:-} ]] || exit 0
 [[ $VM_BOOT != 1 ]] || exit 194
 [[ $VM_BOOT != 2 ]] || exec /opt/instar/bin/python -m tests.support.power

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.debs import Builds
 from tests.support.harness import ROOT
 
 VM = Path(__file__).with_name("vm")
@@ -56,15 +58,23 @@ def make_share(share):
     shutil.copy(Path(__file__).with_name("guest.sh"), share)
 
 
+def make_packages(work, share):
+    builds = Builds(work, [VM, "python"], "--python", GUEST_PYTHON)
+    for name, version, is_broken in (("old", "1.0", False), ("new", "2.0", False), ("broken", "3.0", True)):
+        shutil.move(builds.make(version, is_broken=is_broken), share / f"{name}.deb")
+
+
 @pytest.mark.timeout(3600)
-def test_in_the_guest(tmp_path, monkeypatch, capfd):
+def test_in_the_guest(tmp_path, tmp_path_factory, monkeypatch, capfd):
+    only = os.environ.get("INSTAR_TEST_GUEST_FILE", "")
     monkeypatch.setenv("VM_SUITE", "trixie")
     monkeypatch.setenv("VM_TIMEOUT", "3000")  # Against a hang. Emulation takes 5 to 26 minutes, by the host.
     monkeypatch.setenv("VM_MEMORY", "1536")
     subprocess.run([VM, "build"], check=True)
     make_share(tmp_path)
+    make_packages(tmp_path_factory.mktemp("packages"), tmp_path)
     with capfd.disabled():
-        status = subprocess.run([VM, "run", tmp_path, "bash guest.sh"]).returncode
+        status = subprocess.run([VM, "run", tmp_path, f"bash guest.sh {shlex.quote(only)}"]).returncode
     if status:  # Briefly, so that the end of a log shows what failed in there.
         pytest.fail(f"the guest exited with {status}; its own report is above", pytrace=False)
-    assert (tmp_path / "passed").read_text().split() == ["1", "2", "3"]
+    assert (tmp_path / "passed").read_text().split() == (["1"] if only else ["1", "2", "3"])
