@@ -234,6 +234,10 @@ class AsyncClient:
         """Sum the finished jobs: everyone's for admins, else the caller's."""
         return parse(await self.call("GetUsage", **wire(m.UsageRequest, locals())), m.UsageReport).rows
 
+    async def get_load(self) -> m.Load:
+        """How busy the host and each GPU are, and who has which GPU."""
+        return parse(await self.call("GetLoad"), m.Load)
+
     async def doctor(self) -> list[m.Finding]:
         """What this node can enforce, and what is wrong with it."""
         return parse(await self.call("Doctor"), m.Diagnosis).findings

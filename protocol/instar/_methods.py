@@ -43,6 +43,7 @@ METHODS: dict[str, tuple[type[Struct], type[Struct]]] = {
     "StartSchedule": (m.StartScheduleRequest, m.Submitted),
     "ListProcesses": (m.JobRequest, m.Processes),
     "GetUsage": (m.UsageRequest, m.UsageReport),
+    "GetLoad": (m.Nothing, m.Load),
     "Doctor": (m.Nothing, m.Diagnosis),
     "Logs": (m.LogsRequest, m.LogChunk),
     "Events": (m.EventsRequest, m.Event),

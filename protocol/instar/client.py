@@ -628,6 +628,10 @@ class Client:
         """
         return parse(self.call("GetUsage", **wire(m.UsageRequest, locals())), m.UsageReport).rows
 
+    def get_load(self) -> m.Load:
+        """How busy the host and each GPU are, and who has which GPU."""
+        return parse(self.call("GetLoad"), m.Load)
+
     def doctor(self) -> list[m.Finding]:
         """What this node can enforce, and what is wrong with it."""
         return parse(self.call("Doctor"), m.Diagnosis).findings

@@ -206,6 +206,14 @@ class Instance(Reply):
     port: int | None = None
 
 
+class DeployProgress(Reply):
+    """How many instances of the release that is being deployed are ready."""
+
+    release: int
+    ready: int
+    wanted: int
+
+
 class Service(Reply):
     """state is deploying, stopped, or that of the instance that is worst off. cwd is resolved. release is the
     live one's number, proxy is http or tcp, and proxyId is the job of that HAProxy."""
@@ -222,6 +230,7 @@ class Service(Reply):
     proxy: str | None = None
     proxy_id: str | None = None
     warnings: list[str] = []
+    deploy: DeployProgress | None = None
 
 
 class ServiceRelease(Reply):
@@ -334,6 +343,32 @@ class Status(Reply):
     front_is_old: bool = False
     default_time_seconds: float | None = None
     max_time_seconds: float | None = None
+
+
+class GpuLoad(Reply):
+    """job and user are those that run on it, and service is the one that has reserved it. busy is the share of the
+    time in which it worked, from 0 to 1. That and the memory are null where its driver does not tell."""
+
+    device: str
+    job: str | None = None
+    user: str | None = None
+    service: str | None = None
+    busy: float | None = None
+    used_memory_bytes: int | None = None
+    memory_bytes: int | None = None
+
+
+class Load(Reply):
+    """The whole host, with what runs outside instar, and the GPUs that can be booked. cpuSeconds is the work of all
+    CPUs since the boot: its growth between two calls, over that of nowMonotonic, is how many were busy."""
+
+    host: str
+    now_monotonic: float
+    cpus: int
+    cpu_seconds: float
+    memory_bytes: int
+    used_memory_bytes: int
+    gpus: list[GpuLoad]
 
 
 class Nothing(Request):

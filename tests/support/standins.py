@@ -32,9 +32,14 @@ class Drivers:
         for name in ("null", "zero", "urandom"):
             os.mknod(self.root / "dev" / name, stat.S_IFCHR | 0o666, os.stat(f"/dev/{name}").st_rdev)
 
-    def start(self, config=""):
+    def start(self, config="", *prefix):
         self.node.configure(config)
-        return self.node.start("unshare", "--mount", "sh", "-c", _ENTER, self.root)
+        return self.node.start("unshare", "--mount", "sh", "-c", _ENTER, self.root, *prefix)
+
+    def nvidia_smi(self, script):
+        """It stands in for that program. The first call must come before the start."""
+        self.node.write(self.root / "bin/nvidia-smi", f"#!/bin/sh\n{script}\n", 0o755)
+        self.node.env["PATH"] = f"{self.root}/bin:{os.environ['PATH']}"
 
     def mknod(self, name, major, minor):
         os.mknod(self.root / "dev" / name, stat.S_IFCHR | 0o666, os.makedev(major, minor))

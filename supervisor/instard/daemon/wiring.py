@@ -17,6 +17,7 @@ from instard.api.control import Control
 from instard.api.health import Health
 from instard.api.intake import Intake
 from instard.api.interface import interface
+from instard.api.load import LoadMethod
 from instard.api.names import Names
 from instard.api.overview import About, Overview
 from instard.api.queries import Queries
@@ -223,6 +224,7 @@ class Daemon:
             "ListReleases": services.list_releases,
             "ScaleService": services.scale,
             "GetUsage": functools.partial(usage.get_usage, store),
+            "GetLoad": with_fresh_hardware(LoadMethod(store, queue.reservations).get_load),
             "Events": functools.partial(feeds.events, store),
             "History": functools.partial(feeds.history, store),
             "Metrics": self._metrics,

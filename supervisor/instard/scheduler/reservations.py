@@ -102,6 +102,10 @@ class Reservations:
     def counts(self) -> dict[str, int]:
         return {name: reservation.count for name, reservation in self._reservations().items() if reservation.count}
 
+    def holders(self) -> dict[str, str]:
+        """The service that has reserved each device."""
+        return {device: name for name, reservation in self._reservations().items() for device in reservation.devices}
+
     def free_for_jobs(self) -> list[str]:
         reserved = {device for reservation in self._reservations().values() for device in reservation.devices}
         return self.pool.free(reserved | set(self._store.bookings.gpu_users()))

@@ -58,6 +58,9 @@ def _describe(service: Service, jobs: JobTable) -> m.Service:
     shown = m.Service(service.name, state, wanted, ready_instances(service), instances, listen, cwd, reason)
     shown.release = service.live.release if service.live else None
     shown.proxy, shown.proxy_id = target.settings.proxy if target else None, proxy.job if proxy else None
+    if service.deploy and (next_target := service.next):
+        ready = {slot.index for slot in slots if slot.release == next_target.release and slot.is_ready}
+        shown.deploy = m.DeployProgress(next_target.release, min(len(ready), next_target.wanted), next_target.wanted)
     return shown
 
 
