@@ -18,6 +18,7 @@ ALL = (
     "slurm",
     "one_job",
     "size",
+    "top",
     "growth",
     "nodes",
     "deploys",

@@ -44,6 +44,11 @@ def remote_command(verb: str, socket_path: str | None, folder: str | None) -> st
     return f"{os.environ.get('INSTAR_REMOTE') or 'instar'} {shlex.join([verb, *places])}"
 
 
+def forbid_prompts() -> None:
+    """For each `Remote` that is made from now on: its ssh fails rather than ask over what is on the screen."""
+    os.environ["INSTAR_SSH"] = f"{os.environ.get('INSTAR_SSH') or 'ssh'} -oBatchMode=yes"
+
+
 class Remote:
     def __init__(self, host: str, socket_path: str | None = None, folder: str | None = None) -> None:
         self.host = check_node(host)

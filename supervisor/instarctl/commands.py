@@ -10,6 +10,7 @@ COMMANDS = {
     "attach": ("joining", "join a job that has a terminal or stdin", "attach 12"),
     "rerun": ("launch", "submit a job like a finished one, and print its id", "rerun --failed 12 --memory 8G"),
     "ps": ("listing", "list jobs", "ps --all --label team=ml"),
+    "top": ("top", "watch the node, its jobs and its services on one screen", "top --host gpu01"),
     "show": ("listing", "show all about a job", "show 12"),
     "logs": ("logs", "write the output of jobs or services", "logs -f --tail 20 web worker"),
     "wait": ("control", "wait for jobs, and exit with their status", "wait 12 13"),

@@ -92,9 +92,12 @@ def reconfigure_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def reconfigure(channel: Channel, options: argparse.Namespace) -> int:
+    from instarctl.deploy_progress import deploy_progress  # `status` has no time for this import.
+
     asked = {"dryRun": options.dry_run, "ifChanged": options.if_changed, "probationSeconds": options.probation}
     try:
-        reply = channel.call("Reconfigure", to=options.to, **asked)
+        with deploy_progress(channel, options):
+            reply = channel.call("Reconfigure", to=options.to, **asked)
     except (ConnectionLost, KeyboardInterrupt) as error:
         complain(f"{str(error) or 'interrupted'}\nthe verdict is unknown; see `instar history`")
         return VERDICT_UNKNOWN

@@ -92,7 +92,7 @@ class Progress:
     def show(self, done: int, total: int, detail: str = "") -> None:
         self._is_shown = self._is_wanted and sys.stderr.isatty() and is_foreground(2)
         if self._is_shown:
-            line = f"[{'#' * (20 * done // total):<20}] {done}/{total} {printable(detail)}"
+            line = f"[{'#' * (20 * done // max(total, 1)):<20}] {done}/{total} {printable(detail)}"
             _to_stderr(f"\r{_cut(line, (os.get_terminal_size(2).columns or 80) - 1)}\x1b[K")
 
     def __exit__(self, *_: object) -> None:

@@ -9,6 +9,7 @@ from instar._units import format_duration
 from instar.errors import ConnectionLost
 from instar.text import to_wire
 from instarctl import values
+from instarctl.deploy_progress import deploy_progress
 from instarctl.output import VERDICT_UNKNOWN, UsageError, complain, moment, print_fields, print_json, print_table
 from instarctl.schedules import schedules_among, start_schedule
 
@@ -104,7 +105,9 @@ def show_service(channel: Channel, options: argparse.Namespace) -> None:
 
 def _change(channel: Channel, options: argparse.Namespace, method: str, **parameters: object) -> int:
     try:
-        _print(channel.call(method, **parameters), options)
+        with deploy_progress(channel, options, options.names if "names" in options else [options.name]):
+            reply = channel.call(method, **parameters)
+        _print(reply, options)
     except (ConnectionLost, KeyboardInterrupt) as error:
         complain(f"{str(error) or 'interrupted'}\nthe verdict is unknown; see `instar services`")
         return VERDICT_UNKNOWN

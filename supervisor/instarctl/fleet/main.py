@@ -13,7 +13,7 @@ from instarctl.fleet.nodes import SSH_FAILED, Answer, Fleet, expand, folded
 from instarctl.output import UsageError, complain, lines, print_json
 
 _COORDINATED = {"reconfigure": rollout.reconfigure, "submit": parts.submit, "resume": parts.resume}
-_LOCAL = ("run", "attach", "bridge", "relay", "completion", "import")
+_LOCAL = ("run", "attach", "top", "bridge", "relay", "completion", "import")
 _SLOW = ("reconfigure", "start", "stop", "restart", "scale", "resume", "shutdown", "submit")
 _QUICK_SECONDS, _SLOW_SECONDS = 30.0, 600.0
 

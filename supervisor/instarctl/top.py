@@ -1,0 +1,36 @@
+"""top: checks that it can run, and hands over to `instartop`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import sys
+
+from instarctl import signals
+from instarctl.output import Failure, UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from instar._channel import Channel
+
+_INSTEAD = "use `instar ps`, `instar services` or `instar events`"
+
+
+def top(channel: Channel, options: argparse.Namespace) -> int:
+    if options.json:
+        raise UsageError(f"top has no --json; {_INSTEAD}")
+    if not importlib.util.find_spec("textual"):
+        raise Failure(f"top needs Textual, the extra `top`: {sys.executable} -m pip install 'textual>=6'")
+    if not all(map(os.isatty, (0, 1, 2))) or os.environ.get("TERM") == "dumb":
+        raise Failure(f"top needs a terminal for its input and output; without one, {_INSTEAD}")
+    status = channel.call("Status")  # Until the screen is taken, errors print and ssh can ask about a host's key.
+    channel.close()
+    if options.host:
+        from instar._ssh import forbid_prompts
+
+        forbid_prompts()
+    from instartop._app import run
+
+    code, signum = run(options.socket, options.dir, options.host, status)
+    return signals.die_at_exit(signum) if signum else code
