@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from instar import messages as m
 from instar.aio import AsyncClient
-from instar.errors import CallError, InstarError
+from instar.errors import ConnectionLost, InstarError, NoDaemon, Unavailable
 from instartop import _text as text
 from instartop._feed import RETRY_SECONDS, Feed
 
@@ -78,12 +78,12 @@ class Log:
                 try:
                     if await self._read(client):
                         return
-                except CallError as error:
+                except (NoDaemon, ConnectionLost, Unavailable):
+                    pass  # The feed tells of the outage.
+                except InstarError as error:
                     self._lines.note(str(error))
                     self._on_change()
                     return
-                except InstarError:
-                    pass  # The feed tells of the outage.
                 await asyncio.sleep(RETRY_SECONDS)
                 await feed.wait_until_up()
 

@@ -72,7 +72,7 @@ class View:
             self.is_on_services = True
 
     def focus_next(self, step: int) -> None:
-        """The log's pane keeps the table that it came from, so that it goes on with the same log."""
+        """From a table to its log, if that is shown, and from there to the other table."""
         if self.shows_log and not self.is_on_log:
             self.is_on_log = True
             return

@@ -51,7 +51,7 @@ class Tmux:
         give_up = time.monotonic() + PATIENCE
         while not condition(screen := self.screen()):
             assert time.monotonic() < give_up and "Traceback" not in screen, f"no {what or condition} in\n{screen}"
-            time.sleep(0.05)
+            time.sleep(0.1)
         return screen
 
     def expect(self, *patterns, without=None):
