@@ -9,7 +9,8 @@ COPY protocol /source/protocol
 COPY supervisor /source/supervisor
 # The constraints give the libraries the versions that the tests ran with.
 RUN python3 -m venv /opt/instar \
-    && /opt/instar/bin/pip install --no-cache-dir --constraint /source/requirements-dev.txt "/source[$EXTRAS]"
+    && /opt/instar/bin/pip install --no-cache-dir --constraint /source/requirements-dev.txt \
+        "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM $BASE
 COPY --from=build /opt/instar /opt/instar

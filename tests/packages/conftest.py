@@ -12,5 +12,6 @@ def debian():
 @pytest.fixture
 def machine(debian, tmp_path):
     machine = Machine(debian, tmp_path / "machine")
+    (machine.root / "etc/apt/apt.conf.d/70debconf").unlink()  # It slows each install by a search for questions.
     yield machine
     machine.close()

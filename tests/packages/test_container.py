@@ -14,12 +14,15 @@ from tests.support.harness import PATIENCE, ROOT, until
 from tests.support.machines import PATH, Machine
 from tests.support.programs import require
 
+pytestmark = pytest.mark.long
+
+# Half of the root's bytes, each of which a build copies several times.
+UNUSED = "usr/share/doc usr/share/nodejs usr/share/perl usr/lib/*/perl usr/lib/*/libnode* usr/lib/*/libicu*"
 # pip in the build must reach the same index as pip on this host.
 BASE = f"""
 FROM scratch
-COPY --from=debian . /
-COPY pip.conf /etc/pip.conf
-COPY certificates /etc/pip.crt
+COPY . /
+COPY --from=settings pip.conf pip.crt /etc/
 ENV PATH={PATH}
 """
 
@@ -28,8 +31,9 @@ def write_base(folder):
     asked = [sys.executable, "-m", "pip", "config", "get", "global.index-url"]
     index = os.environ.get("PIP_INDEX_URL") or subprocess.run(asked, capture_output=True, text=True).stdout.strip()
     (folder / "pip.conf").write_text("[global]\ncert = /etc/pip.crt\n" + (f"index-url = {index}\n" if index else ""))
-    shutil.copy(os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile, folder / "certificates")
+    shutil.copy(os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile, folder / "pip.crt")
     (folder / "Dockerfile").write_text(BASE)
+    (folder / "ignored").write_text(UNUSED.replace(" ", "\n"))
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +52,8 @@ def image(debian, tmp_path_factory):
     build = ("build", "--isolation", "chroot", "--pull-never", "--format", "docker")
     try:
         write_base(base)
-        buildah(*build, "--build-context", f"debian={debian}", "--tag", "base", base)
+        options = ("--build-context", f"settings={base}", "--ignorefile", base / "ignored")
+        buildah(*build, *options, "--file", base / "Dockerfile", "--tag", "base", debian)
         options = ("--build-arg", "BASE=localhost/base", "--output", f"type=local,dest={top}/files")
         buildah(*build, *options, "--file", "deploy/Dockerfile", "--tag", "instar", ".")
         yield top / "files", json.loads(buildah("inspect", "--type", "image", "instar"))["Docker"]["config"]

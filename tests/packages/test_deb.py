@@ -13,6 +13,8 @@ from tests.support.machines import PATH, Machine
 from tests.support.programs import require
 from tests.support.tutorials import TUTORIALS, run_tutorial
 
+pytestmark = pytest.mark.long
+
 AS_NOBODY = ["setpriv", "--reuid", "nobody", "--regid", "nogroup", "--clear-groups"]
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support.debs import CAUSE, FAULT, SITE, Builds
 from tests.support.harness import PATIENCE, until
 
+pytestmark = pytest.mark.long
+
 CONFIG = "etc/instar/instar.toml"
 OURS = f'[reconfigure]\nprobation = "0"\ntimeout = "{PATIENCE}s"\n'
 

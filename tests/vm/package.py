@@ -4,13 +4,14 @@ import concurrent.futures
 import contextlib
 import os
 import socket
+import subprocess
 import threading
 from pathlib import Path
 
 import pytest
 
 from tests.support.debs import CAUSE
-from tests.support.harness import PATIENCE, alive, until
+from tests.support.harness import PATIENCE, POLL_SECONDS, alive, until
 from tests.support.system import CONFIG, client, run, shown
 
 GATE = Path("/run/package-gate")
@@ -33,7 +34,10 @@ listen = ["127.0.0.1:8123"]
 
 def apt(arguments, status=0):
     options = "-y -o Dpkg::Use-Pty=0 -o Dpkg::Options::=--force-unsafe-io"
-    return run(f"DEBIAN_FRONTEND=noninteractive apt-get {options} {arguments} 2>&1", status).stdout
+    command = f"DEBIAN_FRONTEND=noninteractive apt-get {options} {arguments} 2>&1"
+    result = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=PATIENCE * 4)
+    assert result.returncode == status, result.stdout
+    return result.stdout
 
 
 def ask_the_service():
@@ -48,7 +52,7 @@ def load():
 
     def keep_asking():
         answers = []
-        while not done.wait(0.1):
+        while not done.wait(POLL_SECONDS):
             answers.append(ask_the_service())
         return answers
 
@@ -65,6 +69,7 @@ def load():
 def job():
     """Installs the package in the place of the earlier boots' instar, and starts a job."""
     run("rm -rf /etc/instar /var/lib/instar /etc/systemd/system/instar.service /usr/local/bin/instar*")
+    run("rm /etc/apt/apt.conf.d/70debconf")  # It would search each package for questions, which takes seconds here.
     CONFIG.with_name("conf.d").mkdir(parents=True)
     CONFIG.with_name("conf.d").joinpath("web.toml").write_text(SETTINGS)
     os.mkfifo(GATE)
