@@ -7,12 +7,15 @@ import html
 import itertools
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
 from rich.console import Console  # noqa: E402
+from rich.style import Style  # noqa: E402
 from rich.text import Text  # noqa: E402
 
 from tests.support.harness import Node  # noqa: E402
@@ -39,7 +42,7 @@ for step in itertools.count(1):
 """
 
 
-def start(node):
+def start(node: Node) -> str:
     drivers = Drivers(node)
     for minor in range(4):
         drivers.nvidia(f"1{minor}", minor, f"GPU-{minor}")
@@ -49,7 +52,7 @@ def start(node):
     passwd = node.write("passwd", Path("/etc/passwd").read_text() + teams)
     for name in ("train.py", "embed.py", "serve.py", "evaluate.py"):
         node.write(name, WORK, 0o755)
-    config = '[queue]\ncpus = 8\nmemory = "8G"\n'
+    config: str = '[queue]\ncpus = 8\nmemory = "8G"\n'
     ready = {"command": ["sh", "-c", "while [ -e slow$INSTAR_SERVICE_INDEX ]; do sleep 0.2; done"]}
     config += service("api", command=["./serve.py"], instances=2, env={"MIB": "60", "SHARE": "0.03"}, ready=ready)
     config += service("worker", command=["./serve.py"], env={"MIB": "90", "SHARE": "0.05"})
@@ -57,8 +60,8 @@ def start(node):
     return config
 
 
-def populate(node, config):
-    def submit(command, name, user, mib=50, share=0.1, **options):
+def populate(node: Node, config: str) -> str:
+    def submit(command: str, name: str, user: str, mib: int = 50, share: float = 0.1, **options: Any) -> str:
         env = {"MIB": str(mib), "SHARE": str(share)}
         return node.client.submit(command.split(), name=name, user=user, cwd=node.dir, env=env, **options)
 
@@ -75,7 +78,7 @@ def populate(node, config):
     return train
 
 
-def runs_of(line):
+def runs_of(line: Text) -> Iterator[tuple[int, str, Style]]:
     """The column, the text and the style of each stretch that has one style."""
     console, column = Console(), 0
     styles = (line.get_style_at_offset(console, offset) for offset in range(len(line)))
@@ -85,13 +88,14 @@ def runs_of(line):
         column += length
 
 
-def to_svg(screen, columns, rows):
+def to_svg(screen: str, columns: int, rows: int) -> str:
     """Each word has its own place, so the columns line up in any monospace font."""
     shapes = []
     for row, line in enumerate(Text.from_ansi(screen).split()):
         top, spans = MARGIN + row * HEIGHT, []
         for column, text, style in runs_of(line):
-            colour = COLOURS.get(style.color and style.color.number, FAINT if style.dim else FOREGROUND)
+            number = style.color.number if style.color else None
+            colour = COLOURS.get(number or 0, FAINT if style.dim else FOREGROUND)
             if style.reverse:
                 shapes.append(box(column, top, len(text), HEIGHT, colour))
                 colour = BACKGROUND
@@ -120,12 +124,12 @@ def to_svg(screen, columns, rows):
     )
 
 
-def box(column, top, columns, height, colour):
+def box(column: int, top: int, columns: int, height: int, colour: str) -> str:
     left = MARGIN + column * WIDTH
     return f'<rect x="{left:g}" y="{top}" width="{columns * WIDTH:g}" height="{height}" fill="{colour}"/>'
 
 
-def main():
+def main() -> None:
     node = Node("auto")
     try:
         train = populate(node, start(node))

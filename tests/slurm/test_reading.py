@@ -33,7 +33,8 @@ def syntax_of(command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_manual_has_the_verdict_on_every_option(command):
     rows = [
-        line.split("|")[1:-1] for line in (ROOT / "docs/reference/slurm-options.md").read_text().split("\n## ")[0].splitlines()
+        line.split("|")[1:-1]
+        for line in (ROOT / "docs/reference/slurm-options.md").read_text().split("\n## ")[0].splitlines()
     ]
     mine = [row[1:] for row in rows if row and f"`{command}`" in row[0]]
     for place, words in enumerate(syntax_of(command).lists.values()):
