@@ -41,7 +41,8 @@ def deploy_progress(channel: Channel, options: argparse.Namespace, names: Sequen
                         progress.show(*_describe(deploying))
 
     with Progress() as progress:
-        threading.Thread(target=watch, args=(progress,), daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # At a limit on processes or memory, the call does without a bar.
+            threading.Thread(target=watch, args=(progress,), daemon=True).start()
         try:
             yield
         finally:

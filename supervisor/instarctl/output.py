@@ -140,6 +140,6 @@ def _cut(text: str, width: int) -> str:
     if _width(text) <= width:
         return text
     text = text[: width - 1]
-    while _width(text) >= width:
+    while text and _width(text) >= width:
         text = text[:-1]
     return text + "…"

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.harness import until
+from tests.support.harness import Terminal, until
 from tests.support.programs import require
-from tests.support.services import deploy, look, service
+from tests.support.services import deploy, look, pids, service
 from tests.support.tmux import Tmux
 
 pytestmark = pytest.mark.long
@@ -70,3 +70,23 @@ def test_waiting_through_ssh_for_a_deploy_that_is_rolled_back(daemons, on_termin
         terminal.expect("^instar: rolled back", "ended with 1", without=BAR)
     finally:
         cluster.close()
+
+
+def test_a_deploy_does_without_its_bar_where_no_thread_can_start(node):
+    deploy(node, WEB)
+    before = pids(node, "web")
+    limits = "ulimit -s 4000000 && ulimit -v 2000000"  # A thread's stack would not fit.
+    with Tmux(["sh", "-c", f"{limits} && {node.bin}/instar restart web"], node.env) as terminal:
+        terminal.expect("^web +running", "ended with 0")
+    assert pids(node, "web") != before
+
+
+def test_a_terminal_too_narrow_for_a_bar_holds_up_nothing(node):
+    deploy(node, WEB)
+    slow = node.write("slow1", "")
+    with Terminal(node, "restart", "web") as terminal:
+        terminal.expect("ready; deploying")
+        terminal.resize(24, 1)
+        terminal.expect("\r…\x1b[K")
+        slow.unlink()
+        assert terminal.status() == 0
