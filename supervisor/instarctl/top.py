@@ -8,7 +8,7 @@ import os
 import sys
 
 from instarctl import signals
-from instarctl.output import Failure, UsageError
+from instarctl.output import VERDICT_UNKNOWN, Failure, UsageError, complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,5 +32,11 @@ def top(channel: Channel, options: argparse.Namespace) -> int:
         forbid_prompts()
     from instartop._app import run
 
-    code, signum = run(options.socket, options.dir, options.host, status)
-    return signals.die_at_exit(signum) if signum else code
+    ending = run(options.socket, options.dir, options.host, status)
+    for message in (*ending.refused, *ending.unknown):
+        complain(message)
+    if ending.signum:
+        return signals.die_at_exit(ending.signum)
+    if ending.has_failed or ending.refused:
+        return 1
+    return VERDICT_UNKNOWN if ending.unknown else 0

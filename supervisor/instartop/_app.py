@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Struct
 from textual import events
 from textual.app import App, ComposeResult
 from textual.geometry import Region
@@ -21,7 +22,7 @@ from textual.widget import Widget
 from instar import messages as m
 from instar._typed import parse
 from instar.aio import AsyncClient
-from instar.errors import InstarError
+from instar.errors import ConnectionLost, InstarError
 from instartop import _actions as actions
 from instartop._feed import Feed
 from instartop._log import Log
@@ -31,8 +32,16 @@ from instartop._text import Line
 from instartop._view import Message, View
 
 _FRAME_SECONDS = 0.1
+_LAST_ANSWER_SECONDS = 3.0
 _FAR = 10**9
 _LONGEST_FILTER = 200
+
+
+class Ending(Struct, frozen=True):
+    has_failed: bool
+    signum: int | None
+    refused: list[str]  # Of actions, too late for the screen.
+    unknown: list[str]
 
 
 class _Canvas(Widget):
@@ -74,12 +83,22 @@ class Top(App[int]):
         self._canvas = _Canvas(self._draw)
         self._is_draw_due = False
         self._drawn_at = 0.0
+        self._followed: tuple[str, float | None] | None = None
+        self._is_quitting = False
+        self._unanswered: list[actions.Action] = []
+        self._refused: list[str] = []
+        self._unknown: list[str] = []
+
+    def run_to_end(self) -> Ending:
+        signum = self.run(mouse=False)  # The mouse stays the terminal's, to select and copy with.
+        unanswered = [action.describe_doubt("top ended before the answer came") for action in self._unanswered]
+        return Ending(bool(self.return_code), signum, self._refused, self._unknown + unanswered)
 
     def compose(self) -> ComposeResult:
         yield self._canvas
 
     def on_mount(self) -> None:
-        for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
             if signal.getsignal(signum) != signal.SIG_IGN:  # So that the terminal is put back as it was.
                 asyncio.get_running_loop().add_signal_handler(signum, self.exit, signum)
         self.run_worker(self._feed.run())
@@ -109,7 +128,10 @@ class Top(App[int]):
     def _follow_selection(self) -> None:
         view = self._view
         wanted = view.table.key if view.shows_log else None
-        if wanted != (view.log.id if view.log else None):
+        selected = view.table.selected
+        followed = (wanted, selected.job.submitted_at if isinstance(selected, Entry) else None) if wanted else None
+        if followed != self._followed:  # In a new store, the same id is another job.
+            self._followed = followed
             self.workers.cancel_group(self, "log")
             view.log = Log(wanted, self._draw_soon) if wanted else None
             if view.log:
@@ -126,8 +148,8 @@ class Top(App[int]):
         event.prevent_default()
         view, key = self._view, event.character if event.is_printable and event.character else event.key
         view.message = None
-        if key == "ctrl+c":
-            self.exit()
+        if key == "ctrl+c" or self._is_quitting:
+            self._quit()
         elif key == "ctrl+z":
             self.action_suspend_process()
         elif view.question:
@@ -183,7 +205,20 @@ class Top(App[int]):
             case "?" | "h" | "f1":
                 view.shows_help = True
             case "q":
-                self.exit()
+                self._quit()
+
+    async def action_quit(self) -> None:
+        """Textual's own key, Ctrl-Q."""
+        self._quit()
+
+    def _quit(self) -> None:
+        """An action that was just confirmed may not even have been sent, so it gets a moment. Any key ends that."""
+        if self._is_quitting or not self._unanswered:
+            self.exit()
+            return
+        self._is_quitting = True
+        self._view.question, self._view.message = None, Message("Waiting for the daemon's answer…")
+        self.set_timer(_LAST_ANSWER_SECONDS, self.exit)
 
     def _ask(self, key: str) -> None:
         selected = self._view.table.selected
@@ -204,25 +239,30 @@ class Top(App[int]):
             view.message = Message(f"Cannot {action.verb} {action.target}: the daemon is away.", is_bad=True)
             return
         view.message = Message(f"Asked to {action.verb} {action.target}…")
-        self.run_worker(self._perform(action))
+        self._unanswered.append(action)
+        perform: Callable[[], Any] = functools.partial(self._perform, action)
+        self.run_worker(perform)
 
     async def _perform(self, action: actions.Action) -> None:
         try:
             async with self._connect() as client:
-                await action.call(client)
+                await action.perform(client)
         except InstarError as error:
             self._view.message = Message(action.describe_failure(error), is_bad=True)
+            if self._is_quitting:
+                (self._unknown if isinstance(error, ConnectionLost) else self._refused).append(self._view.message.text)
         else:
             self._view.message = Message(f"{action.outcome.capitalize()} {action.target}.")
+        self._unanswered.remove(action)
+        if self._is_quitting and not self._unanswered:
+            self.exit()
         self._feed.refresh()
         self._draw()
 
 
-def run(socket: str | None, folder: str | None, host: str | None, status: dict[str, Any]) -> tuple[int, int | None]:
-    """`status` is a reply of Status. Returns the exit status, and the signal that ended it."""
+def run(socket: str | None, folder: str | None, host: str | None, status: dict[str, Any]) -> Ending:
+    """`status` is a reply of Status."""
     for name in ("COLUMNS", "LINES"):  # Textual would keep to these when the terminal is resized.
         os.environ.pop(name, None)
     connect = functools.partial(AsyncClient, socket, dir=folder, host=host)
-    app = Top(connect, parse(status, m.Status), host or "this node")
-    signum = app.run(mouse=False)  # The mouse stays the terminal's, to select and copy with.
-    return app.return_code or 0, signum
+    return Top(connect, parse(status, m.Status), host or "this node").run_to_end()

@@ -74,7 +74,8 @@ class Feed:
                             self._take(event)
                 except CursorExpired:
                     cursor = None
-                    self._mirror.forget_jobs()
+                    self._mirror.forget_events()
+                    self._is_history_stale = True
                     self.refresh()
                 except InstarError as error:
                     self._lose(error)

@@ -19,34 +19,44 @@ _FLOOD_LINES = 5000  # In a second. Nobody reads that, so we skip to the end rat
 _SETTLE_SECONDS = 0.15  # A key that is held down must not open a log, and perhaps an ssh, for each row.
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")  # These are dropped. Any other escape is shown as text.
 
+_Source = tuple[str | None, str]  # A writer and its stream.
+
 
 class Lines:
     """As a terminal would have them, where a carriage return lets a progress bar write over itself."""
 
     def __init__(self) -> None:
-        self._whole = collections.deque[str](maxlen=_KEPT)
-        self._open: dict[tuple[str | None, str], str] = {}  # For each writer and stream.
-        self._decoders = collections.defaultdict[tuple[str | None, str], codecs.IncrementalDecoder](
-            lambda: codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        )
+        # A whole line goes by its number. An open one goes by its source, and stands where that last wrote.
+        self._lines = collections.OrderedDict[int | _Source, tuple[str, bytes]]()  # With what is not yet decoded.
         self.count = 0  # Of all whole lines so far.
 
     def take(self, chunk: m.LogChunk) -> None:
         if chunk.gap:
             self.note(f"output is missing: {chunk.reason}")
+        if not chunk.data:
+            return
         source = chunk.id, chunk.stream
-        *whole, rest = (self._open.pop(source, "") + self._decoders[source].decode(chunk.data)).split("\n")
-        self._whole.extend(map(_overwritten, whole[-_KEPT:]))
+        begun, undecoded = self._lines.pop(source, ("", b""))
+        data = undecoded + chunk.data
+        decoded, length = codecs.utf_8_decode(data, "backslashreplace", False)
+        *whole, rest = (begun + decoded).split("\n")
         self.count += len(whole)
-        if rest:
-            self._open[source] = _overwritten(rest) + ("\r" if rest.endswith("\r") else "")
+        for number, line in enumerate(whole[-_KEPT:], self.count - min(len(whole), _KEPT)):
+            self._put(number, _overwritten(line))
+        if rest or data[length:]:
+            self._put(source, _overwritten(rest) + ("\r" if rest.endswith("\r") else ""), data[length:])
 
     def note(self, message: str) -> None:
-        self._whole.append(f"({message})")
+        self._put(self.count, f"({message})")
         self.count += 1
 
+    def _put(self, key: int | _Source, line: str, undecoded: bytes = b"") -> None:
+        self._lines[key] = line, undecoded
+        if len(self._lines) > _KEPT:
+            self._lines.popitem(last=False)
+
     def all(self) -> list[str]:
-        return [*self._whole, *(line.rstrip("\r") for line in self._open.values())]
+        return [line.rstrip("\r") for line, _ in self._lines.values()]
 
 
 def _overwritten(line: str) -> str:

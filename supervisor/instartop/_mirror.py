@@ -79,9 +79,9 @@ class Mirror:
         self.load: m.Load | None = None  # None on a daemon that lacks GetLoad.
         self.host_meter = Meter()
 
-    def forget_jobs(self) -> None:
-        """For when cursors can no longer be compared, as with a new store."""
-        self.entries, self.listed_cursor = {}, -1
+    def forget_events(self) -> None:
+        """For when some were missed, or cursors can no longer be compared, as with a new store."""
+        self.entries, self.listed_cursor, self.service_news = {}, -1, {}
 
     def take_event(self, event: m.Event, now: float) -> None:
         if event.service and event.service.what in ("deploying", "applied", "rolled_back", "taken_back"):

@@ -81,6 +81,26 @@ def test_it_waits_for_a_daemon_that_comes_back_with_a_new_store(node, top):
     terminal.expect("^>1 +new .* running", without="away|old ")
 
 
+def test_a_question_and_a_log_do_not_pass_to_a_job_of_the_same_id_in_a_new_store(node, top):
+    old = node.running("echo $((6 * 7)); exec sleep 600", name="old")
+    terminal = top(node)
+    terminal.expect(f"^>{old.id} +old")
+    terminal.type("lc")
+    terminal.expect("^42$", f"Cancel job {old.id} .old")
+    node.cli("shutdown", "--kill")
+    node.front.wait()
+    terminal.expect("The daemon is away")
+    os.kill(terminal.pid(), signal.SIGSTOP)
+    (node.dir / "state").rename(node.dir / "former")
+    new = node.start().running("echo $((7 * 7)); exec sleep 600", name="new")
+    assert new.id == old.id
+    os.kill(terminal.pid(), signal.SIGCONT)
+    terminal.expect(f"^>{new.id} +new .* running", without="away")
+    terminal.press("y")
+    terminal.expect(f"^Cannot cancel job {new.id}: another job", "^49$", without="^42$")
+    assert node.client.get_job(new.id).state == "running"
+
+
 def test_it_works_through_ssh(daemons, top, on_terminal):
     require("sshd")
     cluster = Cluster(1)
@@ -157,6 +177,8 @@ def test_it_shows_less_of_an_older_daemon(make_node, old, top):
     )
     terminal.type("lry")
     terminal.expect("^hello$", f"Cannot restart job {job.id}: this daemon is too old")
+    terminal.type("l\tcy")
+    terminal.expect("^Stopped service web")
 
 
 def test_it_says_why_it_cannot_start(idle, on_terminal):

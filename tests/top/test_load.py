@@ -1,6 +1,7 @@
 """GetLoad, against stand-ins for the drivers."""
 
 import os
+import time
 
 import pytest
 
@@ -44,6 +45,17 @@ def test_each_reading_goes_to_its_own_gpu(idle):
     until(lambda: use(node) == expected)
     drivers.nvidia_smi("echo 'NVIDIA-SMI has failed, sorry'; exit 9")
     until(lambda: use(node) == {**expected, "/dev/nvidia0": (None,) * 3, "/dev/nvidia1": (None,) * 3})
+
+
+def test_many_calls_share_a_reading(idle):
+    drivers, calls = Drivers(idle), idle.dir / "calls"
+    drivers.nvidia("1a", 0, "GPU-a")
+    drivers.nvidia_smi(f"echo >>{calls}; echo GPU-a, 7, 1, 2")
+    node = drivers.start("[gpus]\nenforce = false")
+    began = time.monotonic()
+    for _ in range(300):
+        node.client.get_load()
+    assert until(calls.exists) and len(calls.read_text()) <= time.monotonic() - began + 1
 
 
 def test_a_driver_that_hangs_holds_up_nothing(idle):

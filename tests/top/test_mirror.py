@@ -1,8 +1,14 @@
 """Events and listings that overtake each other, and logs that come in odd pieces."""
 
+import asyncio
+from types import SimpleNamespace
+
 from instar import messages as m
+from instar.errors import from_reply
+from instartop._feed import Feed
 from instartop._log import Lines
 from instartop._mirror import Mirror
+from tests.support.harness import PATIENCE
 
 
 def job(id, state, cpu=None):
@@ -47,3 +53,69 @@ def test_a_line_may_be_split_anywhere_and_between_the_pieces_of_another_stream()
         lines.take(m.LogChunk("stdout", bytes([byte]), ""))
         lines.take(m.LogChunk("stderr", b"." if byte == 0xC3 else b"", ""))
     assert sorted(lines.all()) == [".", "99%", "\\xff", "café"]
+
+
+def test_lines_that_ended_instances_left_open_neither_pile_up_nor_cover_later_output():
+    lines = Lines()
+    for number in range(3000):
+        lines.take(m.LogChunk("stdout", b"dying", "", id=str(number)))
+    lines.take(m.LogChunk("stdout", b"alive\n", "", id="last"))
+    assert lines.all()[-1] == "alive" and len(lines.all()) == 1000
+
+
+def test_an_open_line_goes_on_after_the_lines_of_others():
+    lines = Lines()
+    for id, data in (("1", b"10%"), ("2", b"other\n"), ("1", b"\r100%\nnext\n")):
+        lines.take(m.LogChunk("stdout", data, "", id=id))
+    assert lines.all() == ["other", "100%", "next"] and lines.count == 3
+
+
+class Gap:
+    """A client whose events skip a reconfigure, and the deploy that followed a rollback."""
+
+    def __init__(self):
+        self.attempts, self.was_asked = ["before"], asyncio.Event()
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        pass
+
+    async def status(self):
+        return SimpleNamespace(cursor=1)
+
+    async def list_services(self):
+        return []
+
+    async def list_jobs(self, **_):
+        return m.JobPage([], 1)
+
+    async def get_load(self):
+        return None
+
+    async def history(self, limit):
+        self.was_asked.set()
+        return self.attempts
+
+    async def events(self, cursor):
+        if cursor is None:
+            await asyncio.Event().wait()
+        yield m.Event(2, "service", 0, service=m.ServiceEvent("web", "rolled_back"))
+        await self.was_asked.wait()
+        self.attempts = ["after"]
+        raise from_reply("io.instar.CursorExpired", {"message": "", "oldest": 9})
+
+
+def test_what_only_events_would_tell_is_not_trusted_after_a_gap():
+    mirror = Mirror(SimpleNamespace(cursor=1))
+
+    async def watch():
+        client = Gap()
+        feed = asyncio.create_task(Feed(lambda: client, mirror, lambda: None).run())
+        async with asyncio.timeout(PATIENCE):
+            while mirror.attempts != ["after"] and not feed.done():
+                await asyncio.sleep(0.01)
+
+    asyncio.run(watch())
+    assert (mirror.attempts, mirror.service_news) == (["after"], {})

@@ -69,8 +69,13 @@ def test_without_colour_the_selection_and_the_focus_still_show(node, top):
     terminal.press("Tab", "c")
     terminal.expect("^>web", "^━ Services", "^─ Jobs", r"Stop service web\? y/n")
     assert not COLOUR.search(terminal.screen(styled=True))
-    os.kill(terminal.pid(), signal.SIGTERM)
-    terminal.expect("ended with 143")
+
+
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGQUIT])
+def test_a_signal_leaves_the_terminal_as_it_was(node, top, signum):
+    terminal = top(node)
+    os.kill(terminal.pid(), signum)
+    terminal.expect(f"ended with {128 + signum}")
     assert (terminal.variable("alternate_on"), terminal.variable("cursor_flag")) == ("0", "1")
 
 
@@ -194,6 +199,17 @@ def test_a_confirmed_action_hits_the_job_that_was_chosen(node, top):
     assert [state(node, id) for id in (above, first)] == ["running", "running"]
 
 
+def test_tasks_and_steps_take_actions_too(node, top):
+    terminal = top(node)
+    array, job = node.sh("exec sleep 600", array="0-1", name="sweep"), node.running()
+    step = node.running(in_job=job.id, name="inner")
+    for id, words in ((f"{array}_1", f"{array}_1"), (step.id, "inner"), (array, "sweep")):
+        terminal.type(f"/{words}\r")
+        terminal.expect(f"Jobs with {words} ", f"^[ >]{id} .* running")
+        terminal.type("gcy")
+        terminal.expect(f"^Cancelled (job|array) {id}")
+
+
 def test_a_refusal_is_shown(idle, top):
     idle.configure(hook(idle, "preresume", "echo '[b]not now' >&2; exit 1"))
     node = idle.start()
@@ -228,6 +244,57 @@ def test_a_service_is_restarted_and_its_deploy_shown_and_aborted(node, top):
     terminal.type("ry")
     terminal.expect("^Started service web")
     assert look(node, "web").ready == 1
+
+
+def test_an_abort_does_not_pass_to_a_later_deploy(node, top):
+    deploy(node, service("web", ready={"command": ["test", "!", "-e", "slow"]}))
+    terminal = top(node)
+    terminal.expect("^ web +running")
+    slow = node.write("slow", "")
+    with node.popen("restart", "web"):
+        terminal.expect("^ web +deploying")
+        terminal.type("\tc")
+        terminal.expect("Abort the deploy")
+        slow.unlink()
+    slow = node.write("slow", "")
+    with node.popen("restart", "web") as later:
+        try:
+            until(lambda: look(node, "web").deploy)
+            terminal.press("y")
+            terminal.expect("^Cannot abort the deploy of service web: that deploy has ended")
+        finally:
+            slow.unlink()
+        assert later.wait() == 0
+
+
+def test_quitting_does_not_drop_a_confirmed_action(idle, top):
+    idle.configure(hook(idle, "preresume", f"until [ -e {idle.dir}/go ]; do sleep 0.1; done"))
+    node = idle.start()
+    job = node.running()
+    terminal = top(node)
+    terminal.expect(f"^>{job.id} .* running")
+    terminal.type("syq")
+    if "ended with 4" in terminal.expect("ended with [04]"):  # A busy machine may not answer in time.
+        node.client.suspend(job.id)
+    assert state(node, job.id) == "suspended"
+
+    terminal = top(node)
+    terminal.expect(f"^>{job.id} .* suspended")
+    terminal.type("syq")
+    terminal.expect(f"^instar: It is unknown whether job {job.id} was resumed", "ended with 4")
+    node.write("go", "")
+
+
+def test_a_refusal_that_comes_while_quitting_is_printed(node, top):
+    job = node.running()
+    terminal = top(node)
+    terminal.expect(f"^>{job.id} .* running")
+    terminal.press("s")
+    terminal.expect("Suspend job")
+    node.client.cancel(job.id)
+    node.client.wait(job.id)
+    terminal.type("yq")
+    terminal.expect(rf"(?s)^instar: (Cannot suspend job {job.id}: .*ended with 1|It is unknown.*ended with 4)")
 
 
 def test_each_gpu_has_its_holder_and_its_use(idle, top):
