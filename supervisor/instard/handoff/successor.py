@@ -11,6 +11,7 @@ import threading
 import trio
 
 from instard import linux
+from instard.errors import LoadError
 from instard.handoff.link import Link
 from instard.model.outcome import signal_name
 from instard.trust import require_trusted
@@ -30,8 +31,11 @@ def successor_command(own: list[str]) -> list[str]:
     link = os.path.join(json.loads(own[-1])["run_dir"], _NEXT_PYTHON)
     try:
         python = os.readlink(link)  # Not to the end of the chain: a virtual environment's Python is a link too.
+        owner = os.lstat(link).st_uid
     except OSError:
         return own
+    if owner not in (0, os.geteuid()):  # Without root too, as --dir may be a shared folder.
+        raise LoadError("untrusted", f"refusing to run it: {link} belongs to uid {owner}; delete it")
     require_trusted(link)
     return [os.path.join(os.path.dirname(link), python), *own[1:]]
 
