@@ -14,7 +14,24 @@ earlier_config=$config.dpkg-before
 unit=instar.service
 
 say() {
-    printf 'instar: %s\n' "$@" >&2
+    printf 'instar: %s\n' "$@" >&2 || true # The terminal may have gone.
+}
+
+if [ -n "$DPKG_ROOT" ]; then
+    say "this script would act on /, not on $DPKG_ROOT; run dpkg without --force-script-chrootless"
+    exit 1
+fi
+
+# A script outlives a dpkg that is killed, and then dpkg's own lock does not keep the next one out.
+take_turn() {
+    mkdir -p "$top"
+    (umask 077 && : >>"$top/lock")
+    exec 9<"$top/lock"
+    if ! flock --nonblock 9; then
+        say "waiting for an earlier install to end"
+        flock 9
+    fi
+    rm -f "$run/next-python" # One that was killed leaves it.
 }
 
 has_systemd() {
@@ -35,7 +52,7 @@ front_is_ours() {
 # Every process that imports from a build holds a shared lock on it; see _instar_build.py.
 delete_unused_builds() {
     for each in "$top"/builds/*; do
-        if [ -d "$each" ] && [ "$each" != "$(readlink -f "$top/current")" ]; then
+        if [ -d "$each" ] && ! [ "$each" -ef "$top/current" ]; then
             flock --nonblock "$each" rm -rf "$each" || true
         fi
     done

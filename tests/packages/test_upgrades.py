@@ -1,5 +1,7 @@
 """apt and dpkg on a machine without systemd. tests/vm/package.py has the same under systemd."""
 
+import shutil
+
 import pytest
 
 from tests.support.debs import CAUSE, FAULT, SITE, Builds
@@ -9,6 +11,21 @@ pytestmark = pytest.mark.long
 
 CONFIG = "etc/instar/instar.toml"
 OURS = f'[reconfigure]\nprobation = "0"\ntimeout = "{PATIENCE}s"\n'
+# At the end of probation it waits for /tmp/go. With /tmp/die, it dies once its verdict is in.
+HOLD = """
+async def _commit(self, commit=Incoming._commit):
+    open("/tmp/held", "w").close()
+    while not os.path.exists("/tmp/go"):
+        await trio.sleep(0.02)
+    await commit(self)
+
+async def _retire(self, retire=Incoming._retire):
+    if os.path.exists("/tmp/die"):
+        os._exit(1)
+    await retire(self)
+
+Incoming._commit, Incoming._retire = _commit, _retire
+"""
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +46,11 @@ def new(builds):
 @pytest.fixture(scope="module")
 def broken(builds):
     return builds.make("3.0", is_broken=True)
+
+
+@pytest.fixture(scope="module")
+def held(builds):
+    return builds.make("2.3", appended={f"{SITE}/instard/handoff/incoming.py": HOLD})
 
 
 @pytest.fixture
@@ -63,6 +85,25 @@ def builds_on(machine):
 def kill_the_daemon(machine):
     machine.run(f"kill -9 {(pid := machine.json('status')['pid'])}")
     until(lambda: machine.json("status")["pid"] != pid)
+
+
+def start_dpkg(machine, package):
+    """As `dpkg -i | tee` on a terminal. Returns once it is held up, with its process group in /tmp/group."""
+    shutil.copy(package, machine.root / "tmp/next.deb")
+    dpkg = machine.popen("setsid --wait sh -c 'echo $$ >/tmp/group; dpkg --force-confold -i /tmp/next.deb 2>&1 | cat'")
+    until((machine.root / "tmp/held").exists)
+    return dpkg
+
+
+def kill(machine, words):
+    """The one process whose command line has them."""
+    (pid,) = machine.run(f"grep -alsP '{words}' /proc/[0-9]*/cmdline | cut -d/ -f3").split()
+    machine.run(f"kill -9 {pid}")
+
+
+def assert_settled(machine, version):
+    assert versions(machine) == (version, version) and machine.run("dpkg --audit") == ""
+    assert not (machine.root / "run/instar/next-python").is_symlink()
 
 
 def test_an_upgrade_is_a_reconfigure_and_keeps_an_edited_config(serving, builds):
@@ -107,6 +148,103 @@ def test_until_the_verdict_the_command_and_a_restart_use_the_old_build(serving, 
     assert "1.0 stays in use" in apt.communicate(timeout=PATIENCE)[0] and apt.returncode == 100
     assert versions(serving) == ("1.0", "1.0")
     finish_the_job(serving)
+
+
+def test_ctrl_c_in_probation_leaves_the_build_to_its_verdict(serving, held):
+    dpkg = start_dpkg(serving, held)
+    serving.run("kill -INT -$(cat /tmp/group); touch /tmp/go")
+    dpkg.communicate(timeout=PATIENCE)
+    until(lambda: serving.popen("grep -qsx dpkg /proc/[0-9]*/comm").wait(), "dpkg to end")
+    assert versions(serving) == ("2.3", "2.3")
+    finish_the_job(serving)
+
+
+def test_after_a_kill_of_the_whole_install_dpkg_settles_it(serving, held):
+    dpkg = start_dpkg(serving, held)
+    serving.run("kill -9 -$(cat /tmp/group); touch /tmp/go")
+    dpkg.communicate(timeout=PATIENCE)
+    until(lambda: serving.json("status")["generation"] == 2)
+    serving.run("dpkg --configure instar")
+    assert_settled(serving, "2.3")
+    finish_the_job(serving)
+
+
+def test_a_second_install_waits_for_the_script_of_a_killed_dpkg(serving, held):
+    dpkg = start_dpkg(serving, held)
+    kill(serving, r"^dpkg\x00")
+    second = serving.popen("dpkg --configure instar")
+    assert any("waiting for an earlier" in line for line in second.stdout)
+    assert builds_on(serving) == ["1.0", "2.3"]
+    serving.run("touch /tmp/go")
+    assert second.wait(PATIENCE) == 0, second.stdout.read()
+    dpkg.communicate(timeout=PATIENCE)
+    assert_settled(serving, "2.3")
+
+
+def test_an_installer_that_misses_the_verdict_follows_the_daemon(serving, held):
+    dpkg = start_dpkg(serving, held)
+    kill(serving, r"instar\x00reconfigure")
+    serving.run("touch /tmp/go")
+    assert "stays in use" not in dpkg.communicate(timeout=PATIENCE)[0]
+    assert_settled(serving, "2.3")
+
+
+def test_a_daemon_that_dies_just_after_its_verdict_fails_the_install(serving, held):
+    serving.run("touch /tmp/go /tmp/die")
+    assert "1.0 stays in use" in serving.install(held, status=100)
+    assert versions(serving) == ("1.0", "1.0")
+    serving.run("rm /tmp/die; dpkg --configure instar")
+    assert_settled(serving, "2.3")
+    finish_the_job(serving)
+
+
+def test_a_sighup_that_applies_the_build_after_a_rollback_counts(serving, held):
+    dpkg = start_dpkg(serving, held)
+    status = serving.json("status")
+    serving.run(f"kill -HUP {status['frontPid']}; rm /tmp/held; kill -9 {status['pid']}")
+    until(lambda: (serving.root / "tmp/held").exists() or dpkg.poll() is not None)
+    serving.run("touch /tmp/go")
+    dpkg.communicate(timeout=PATIENCE)
+    until(lambda: all(each["verdict"] != "pending" for each in serving.json("history")["attempts"]))
+    assert len(set(versions(serving))) == 1  # Either will do, as the SIGHUP races the end of the link.
+
+
+def test_the_trial_ends_with_an_interrupted_install_and_needs_no_tmpdir(stopped, builds):
+    hold = "\nimport os, sys, time\nwhile 'run' in sys.argv and not os.path.exists('/tmp/go'):\n"
+    hold += "    open('/tmp/held', 'w').close()\n    time.sleep(0.02)\n"
+    dpkg = start_dpkg(stopped, builds.make("2.4", appended={f"{SITE}/instarctl/main.py": hold}))
+    stopped.run("kill -INT -$(cat /tmp/group); touch /tmp/go")
+    dpkg.communicate(timeout=PATIENCE)
+    until(lambda: not {"dpkg", "instard"} & set(stopped.run("cat /proc/[0-9]*/comm || true").split()))
+    stopped.run("TMPDIR=/absent dpkg --configure instar; test ! -e /var/lib/instar")
+
+
+def test_its_folders_may_be_links_to_another_disk(machine, old):
+    machine.run("mkdir /srv/code /srv/state; ln -s /srv/code /usr/lib/instar; ln -s /srv/state /var/lib/instar")
+    assert "failed" not in machine.install(old)
+    (machine.root / CONFIG).write_text(OURS)
+    machine.run("instard --detach; instar submit sleep 600")
+    until(lambda: "running" in machine.run("instar ps"))
+    assert "/var/lib/instar is kept" in machine.run("instar shutdown; apt-get -y purge instar")
+
+
+def test_a_purge_for_another_root_leaves_this_one_alone(stopped):
+    stopped.run("mkdir /var/lib/instar; ! DPKG_ROOT=/mnt /var/lib/dpkg/info/instar.postrm purge; ls /var/lib/instar")
+
+
+def test_a_move_from_pip_keeps_the_config_and_finds_the_job(machine, old):
+    """The package's own files, on a path, stand for the environment."""
+    shutil.copy(old, machine.root / "tmp")
+    machine.run(f"dpkg-deb -x /tmp/{old.name} /opt/pip; mkdir /etc/instar; mkfifo /tmp/gate")
+    (machine.root / CONFIG).write_text(OURS)
+    pip = f"PYTHONPATH=/opt/pip/{SITE} python3 -m"
+    machine.run(f"{pip} instard --detach; {pip} instarctl submit sh -c 'read _ </tmp/gate; echo through'")
+    until(lambda: "running" in machine.run(f"{pip} instarctl ps"))
+    machine.run(f"{pip} instarctl shutdown; rm -r /opt/pip")
+    machine.install(old)
+    assert (machine.root / CONFIG).read_text() == OURS
+    machine.run("instard --detach")
+    finish_the_job(machine)
 
 
 @pytest.mark.parametrize(
