@@ -25,6 +25,11 @@ COPY . /
 COPY --from=settings pip.conf pip.crt /etc/
 ENV PATH={PATH}
 """
+# buildah has no option to move its cache from /var/lib/containers, so it writes to an overlay.
+PRIVATE = """
+mount -t tmpfs none "$0" && mkdir "$0/upper" "$0/work" &&
+mount -t overlay -o "lowerdir=/var/lib,upperdir=$0/upper,workdir=$0/work" none /var/lib && exec "$@"
+"""
 
 
 def write_base(folder):
@@ -41,10 +46,11 @@ def image(debian, tmp_path_factory):
     """Its files, and its config."""
     require("buildah")
     top, base = tmp_path_factory.mktemp("image"), tmp_path_factory.mktemp("base")
+    (top / "private").mkdir()
 
     def buildah(*arguments):
         storage = ["--root", top / "storage", "--runroot", top / "run", "--storage-driver", "overlay"]
-        command = ["unshare", "--mount", "buildah", *storage, *arguments]
+        command = ["unshare", "--mount", "sh", "-c", PRIVATE, top / "private", "buildah", *storage, *arguments]
         ran = subprocess.run(command, cwd=ROOT, env={**os.environ, "TMPDIR": str(top)}, capture_output=True, text=True)
         assert ran.returncode == 0, ran.stdout + ran.stderr
         return ran.stdout
