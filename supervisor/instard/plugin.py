@@ -5,7 +5,7 @@ registers. Tasks, callbacks and handlers run in the daemon's trio loop, and only
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -107,6 +107,9 @@ class Context(Protocol):
 
     def add_notifier(self, reaches: Callable[[str], bool]) -> None:
         """Promises to tell each user that it `reaches` when a job with `notify` ends. Others are refused `notify`."""
+
+    def add_check(self, check: Callable[[], Iterable[str]]) -> None:
+        """What `check` returns are warnings of `instar doctor`, which any user can run."""
 
     def counter(self, name: str, help: str, labels: Sequence[str] = ()) -> Counter: ...
 

@@ -50,7 +50,7 @@ def test_calls_that_come_together_share_a_commit_and_a_refused_one_leaves_nothin
     assert replies[1]["error"] == "io.instar.CannotStart"
     assert sorted(each["parameters"]["id"] for each in replies if "error" not in each) == ["1", "2", "3"]
     assert set((node.dir / "commits").read_text().split()) == {"0", "3"}
-    assert (node.status().cursor, node.status().jobs["queued"], node.sh("true", key="k")) == (4, 3, "4")
+    assert (node.status().cursor, node.status().jobs["queued"], node.sh("true", key="k")) == (5, 3, "4")
 
 
 def test_a_call_that_cannot_be_stored_fails_alone(node):

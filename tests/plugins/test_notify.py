@@ -71,12 +71,14 @@ def test_admins_are_told_of_each_kind_of_trouble_and_of_nothing_else(idle, webho
 
     webhook.expect("new driver")
     told = sorted(line.split(" ", 3)[3] for line in webhook.text().splitlines())
-    starts = ("a reconfigure by ", "drained: the node is drained by ", "release ", "schedule false failed: job ")
+    starts = ("a reconfigure by ", "release ", "schedule false failed: job ")
     for line, words in zip(
-        told, (*starts, "service frail gave up: instance ", "the deploy of web failed: "), strict=True
+        told,
+        (*starts, "service frail gave up: instance ", "the deploy of web rolled back: ", "the node is drained by "),
+        strict=True,
     ):
         assert line.startswith(words)
-    assert "of web was taken back" in told[2] and f"job {failed} failed" in told[3]
+    assert "of web was taken back" in told[1] and f"job {failed} failed" in told[2]
     assert "private" not in webhook.text()
     assert all(each["title"].startswith(f"{socket.gethostname()}: ") for each in webhook.messages)
     assert [each.node.what for each in events(node) if each.type == "node"] == ["drained", "undrained"]
@@ -122,7 +124,7 @@ def test_a_dead_url_holds_up_nothing_and_later_gets_the_storm_as_one_message(idl
     storm = webhook.expect("rolled back")
     assert storm["title"].endswith(": 1 reconfigure rolled back, 30 jobs did not succeed, 30 jobs succeeded")
     assert storm["type"] == "failure" and "and 20 more jobs succeeded" in storm["message"]
-    assert webhook.arrived == 2 and "cannot tell the admins at urls[2]" in node.log()
+    assert webhook.arrived == 2 and "urls[2]: the connection was refused" in node.log()
 
 
 def restart(node):
@@ -156,8 +158,9 @@ def test_what_a_wrong_url_missed_goes_to_the_mended_one_and_no_url_is_ever_shown
     node = start(idle, notify(webhook.url))
     node.cli("drain", "--reason", "kept for later")
     until(lambda: tries(node, "failed"))
+    said = [each.message for each in node.client.doctor() if each.subject == "plugin"]
+    assert said == ["notify: cannot tell the admins at urls[0]: the server answered with status 403"]
 
-    said = []
     for options, problem in (
         (f'urls = ["json://a", "nosuch://{SECRET}"]', "Apprise cannot use urls[1]"),
         (f'users.bob = ["slack://{SECRET}/"]', "Apprise cannot use users.bob[0]"),
@@ -165,6 +168,7 @@ def test_what_a_wrong_url_missed_goes_to_the_mended_one_and_no_url_is_ever_shown
         (f'url = ["{webhook.url}"]', "its only options are urls and users"),
         (f'urls = ["json://a/{SECRET}/{{user}}"]', "belongs in users"),
         (f'urls = ["mailto://me:{SECRET}@example.org?to=a@example.org,b@example.org"]', "has several recipients"),
+        ('users.bob = ["json://a/{username}"]', "write {user} for"),
         ("urls = []", "it takes 1 to 1000 Apprise URLs"),
     ):
         node.configure(f'\n[plugins.notify]\nuse = "notify"\noptions = {{ {options} }}\n')
@@ -175,6 +179,7 @@ def test_what_a_wrong_url_missed_goes_to_the_mended_one_and_no_url_is_ever_shown
     said += [node.cli("reconfigure", "--dry-run").stdout, node.cli("reconfigure").stdout]
     other.expect("kept for later")
     until(lambda: tries(node, "sent"))
+    assert "cannot tell" not in str(node.client.doctor())
     said += [node.cli(*words.split()).stdout for words in ("history --json", "status --json", "metrics")]
     said += [str(list(events(node))), str(node.client.doctor()), node.log(), other.text()]
     said += [(node.dir / "state/plugins/notify/outbox.json").read_text()]

@@ -144,9 +144,9 @@ def test_a_backlog_gets_a_try_after_days_without_power_and_lists_its_newest(tmp_
 
 
 def test_a_backlog_moves_only_after_the_verdict_to_new_urls_and_never_to_other_people(tmp_path):
-    post = Post(tmp_path, urls=["good", "wrong"], users={"alice": ["hers"]})
+    post = Post(tmp_path, urls=["good", "wrong", "worse"], users={"alice": ["hers"]})
     post.verdict()
-    post.answer = lambda url: "refused" if url in ("wrong", "hers") else OK
+    post.answer = lambda url: "refused" if url in ("wrong", "worse", "hers") else OK
     post.add()
     post.add(user="alice")
     post.run(10)
@@ -188,6 +188,6 @@ def test_a_damaged_outbox_is_named_and_begun_afresh(tmp_path, caplog):
 
 def test_a_users_text_cannot_call_a_chat_room_or_hide_a_link():
     text = "@everyone <!channel> [a](http://b) <http://c|d> \x1b[2J" + "x" * 1000
-    (note,) = notes_of(Event(1, "node", 0, node=NodeEvent("drained", text)))
+    (note,) = notes_of(Event(1, "node", 0, node=NodeEvent("drained", f"drained: {text}")))
     assert not re.search(r"@\w|<[!\w]|\]\(|\x1b", note.detail) and len(note.detail) < 320
     assert note.detail.replace("\u2060", "").startswith("@everyone <!channel> [a](http://b)")

@@ -139,13 +139,15 @@ def test_restart_policies(idle):
         return service(name, f"echo x >>{name}; exit {status}", backoff="10ms", max_backoff="20ms", **keys)
 
     config = counted("always", 0) + counted("limited", 1, max_restarts=2) + counted("never", 1, restart="never")
-    idle.configure(config + counted("clean", 0, restart="on-failure"))
+    idle.configure(config + counted("clean", 0, restart="on-failure") + counted("quits", 0, max_restarts=1))
     node = idle.start()
     until(lambda: len(lines(node, "always")) > 30)
     node.kill_daemon()
     node.client.reconfigure()
     assert [len(lines(node, name)) for name in ("limited", "never", "clean")] == [3, 1, 1]
     assert [look(node, name).state for name in ("limited", "never", "clean")] == ["failed", "failed", "exited"]
+    assert (look(node, "quits").state, look(node, "quits").ready) == ("failed", 0)
+    assert node.metric("instar_service_instances_failed", service="quits") == 1
     assert len(node.client.list_jobs(all=True).jobs) < 25 and node.metric("instar_service_restarts_total") > 30
 
 

@@ -15,6 +15,7 @@ from instard.api.health import PROBLEM_SECONDS, Health
 from instard.cgroups.trees import Trees
 from instard.config.model import Config
 from instard.model.amounts import Amounts
+from instard.plugins.host import PluginHost
 from instard.rpc.calls import Call, Wait
 from instard.runner import limits
 from instard.runner.keeper import Keeper
@@ -43,6 +44,7 @@ class About(Struct, frozen=True):
     front: Front
     services: View
     schedules: Schedules
+    plugins: PluginHost
 
 
 class Overview:
@@ -103,6 +105,7 @@ class Overview:
         findings += enclosure(trees.capacity())
         findings += ailing_services(map(self._about.services.describe, store.services.all()))
         findings += self._about.schedules.findings(trees.support)
+        findings += self._about.plugins.findings()
         findings += self._health.problems()
         for id, why in store.repairs.bad_records(_BAD_RECORDS_SHOWN):
             message = f"the record of job {id} was set aside in the table bad_records ({why}); pruning it ends this"

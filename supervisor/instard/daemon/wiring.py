@@ -174,9 +174,8 @@ class Daemon:
 
     def _interface(self) -> Interface:
         config, store, jobs, queue = self._loaded.config, self._store, self._jobs, self._queue
-        about = About(
-            config, self._loaded.addresses, self._boot.front_pid, self._front_upgrade, self._view, self._schedules
-        )
+        addresses, front_pid = self._loaded.addresses, self._boot.front_pid
+        about = About(config, addresses, front_pid, self._front_upgrade, self._view, self._schedules, self._plugins)
         self._overview = overview = Overview(about, store, queue, self._trees, self._keeper, self._health)
         submission = Submission(
             config, store, jobs, self._scheduler, self._intake, self._room, self._plugins.can_notify

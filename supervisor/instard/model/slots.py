@@ -313,7 +313,7 @@ def _ended(transition: SlotTransition, event: Ended) -> None:
     if transition.decides_deploy and not is_done:
         _fail_deploy(transition, job, _how_it_ended(transition, job, has_run=ran is not None))
         slot.retry_at = transition.review.now + settings.max_backoff
-        slot.status = exit_status(job.state, job.exit_code, job.signal) if was_revived else None
+        slot.status = _final_status(transition, job) if was_revived else None
     else:
         _back_off_or_rest(transition, job, was_revived=was_revived)
 
@@ -338,10 +338,14 @@ def _back_off_or_rest(transition: SlotTransition, job: Job, *, was_revived: bool
         message = f"instance {job.name}: {slot.problem}; starting it again in {format_duration(delay)}"
         transition.do(Say("warning", message, "restarting"))
     else:
-        slot.status = exit_status(job.state, job.exit_code, job.signal)
+        slot.status = _final_status(transition, job)
         message = f"instance {job.name}: {slot.problem}; it is not started again"
-        is_done = job.state == "succeeded" and policy != "always"
-        transition.do(Say("info", message, "ended") if is_done else Say("warning", message, "gave_up"))
+        transition.do(Say("warning", message, "gave_up") if slot.status else Say("info", message, "ended"))
+
+
+def _final_status(transition: SlotTransition, job: Job) -> int:
+    """One that should always run has failed, also if it exited 0."""
+    return exit_status(job.state, job.exit_code, job.signal) or int(transition.settings.restart_policy == "always")
 
 
 _WITHOUT_A_JOB: Row = {

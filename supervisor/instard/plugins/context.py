@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,6 +49,7 @@ class Offer(Struct):
     hooks: list[Hook] = []
     gpus: dict[str, Gpu] = {}
     notifiers: list[Callable[[str], bool]] = []
+    checks: list[Callable[[], Iterable[str]]] = []
 
     def describe(self, interface: str) -> str:
         methods = {name: (method.request, method.reply) for name, method in self.methods[interface].items()}
@@ -122,6 +123,10 @@ class PluginContext:
     def add_notifier(self, reaches: Callable[[str], bool]) -> None:
         self._check(reaches, "user")
         self._offer.notifiers.append(reaches)
+
+    def add_check(self, check: Callable[[], Iterable[str]]) -> None:
+        self._check(check)
+        self._offer.checks.append(check)
 
     def counter(self, name: str, help: str, labels: Sequence[str] = ()) -> Counter:
         return self._registry.counter(self._metric(name), help, labels)

@@ -13,7 +13,7 @@ import msgspec
 import trio
 
 from instar.errors import CallError
-from instar.messages import Event
+from instar.messages import Event, Finding
 from instard.errors import refusal
 from instard.metrics.registry import Registry
 from instard.plugin import Caller
@@ -69,6 +69,14 @@ class PluginHost:
                 if any(reaches(user) for reaches in offer.notifiers):
                     return True
         return False
+
+    def findings(self) -> list[Finding]:
+        found: list[Finding] = []
+        for offer in self._offers:
+            for check in offer.checks:
+                with self._guard(offer, "check"):
+                    found += [Finding("plugin", "warning", f"{offer.name}: {warning}") for warning in check()]
+        return found
 
     def mark_start(self) -> None:
         """A new plugin's events begin here, before the first call is served."""
@@ -132,7 +140,12 @@ class PluginHost:
                 message = f"plugin {offer.name}: its {what} failed:\n{format_error(error)}"
                 log.error("%s", message)
                 self._failures.inc(offer.name)
-                if what not in ("connection handler", "method", "notifier"):  # A client must not decide a verdict.
+                if what not in (
+                    "connection handler",
+                    "method",
+                    "notifier",
+                    "check",
+                ):  # A client must not decide a verdict.
                     self.on_failure(message)
             if cancelled is not None:
                 raise cancelled from None

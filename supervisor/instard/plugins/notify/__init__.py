@@ -29,7 +29,9 @@ def setup(context: Context) -> None:
         if importlib.util.find_spec("apprise") is None:
             raise SetupError(f"it needs the extra `notify`: {sys.executable} -m pip install apprise")
         senders.check(routes.examples())
-    post = _Post(context, Outbox(context.state_dir, routes, senders, context.log))
+    outbox = Outbox(context.state_dir, routes, senders, context.log)
+    post = _Post(context, outbox)
+    context.add_check(lambda: outbox.problems)
     context.add_notifier(routes.reaches)
     context.on_event(post.take)
     context.add_task(post.run)

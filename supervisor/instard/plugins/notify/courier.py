@@ -4,11 +4,23 @@ It runs from its text, and imports nothing of instar, which an upgrade may have 
 so none of their words are passed on.
 """
 
+import io
 import json
+import logging
 import os
+import re
 import signal
 import sys
 from typing import Any
+
+_CAUSES = {  # What Apprise logs, and our words for it.
+    r"error=([345]\d\d)\b": "the server answered with status {}",
+    r"\(([45]\d\d), b['\"]": "the server answered with code {}",
+    r"Connection refused": "the connection was refused",
+    r"Name or service not known|name resolution": "the server's name is unknown",
+    r"SSLError|\[SSL": "TLS failed",
+    r"timed out": "the server did not answer",
+}
 
 
 def _check(urls: list[str]) -> str:
@@ -34,9 +46,14 @@ def _send(url: str, message: dict[str, str]) -> str:
     if service.overflow_mode == apprise.OverflowMode.UPSTREAM:  # One that is too long would be refused for ever.
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
     services.add(service)
+    said, log = io.StringIO(), logging.getLogger("apprise")
+    log.addHandler(logging.StreamHandler(said))
+    log.setLevel(logging.DEBUG)
     if services.notify(message["body"], message["title"], message["type"], apprise.NotifyFormat.TEXT):
         return "ok"
-    return "the server did not answer, or refused the message"
+    lines = "\n".join(line for line in said.getvalue().splitlines() if re.match(r"Failed|\w+ Exception", line))
+    found = (words.format(*match.groups()) for sign, words in _CAUSES.items() if (match := re.search(sign, lines)))
+    return next(found, "the server did not answer, or refused the message")
 
 
 def _main(order: dict[str, Any]) -> None:

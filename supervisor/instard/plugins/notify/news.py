@@ -15,7 +15,7 @@ _HEADLINE_CHARACTERS = 120
 _DETAIL_CHARACTERS = 300
 _KINDS = {  # The gravest first: one and several, and Apprise's type.
     "rollback": ("reconfigure rolled back", "reconfigures rolled back", "failure"),
-    "deploy": ("deploy failed", "deploys failed", "failure"),
+    "deploy": ("deploy rolled back", "deploys rolled back", "failure"),
     "gave_up": ("instance gave up", "instances gave up", "failure"),
     "gone_bad": ("release went bad", "releases went bad", "failure"),
     "schedule": ("scheduled job failed", "scheduled jobs failed", "failure"),
@@ -24,6 +24,7 @@ _KINDS = {  # The gravest first: one and several, and Apprise's type.
     "drained": ("drain", "drains", "warning"),
     "succeeded": ("job succeeded", "jobs succeeded", "success"),
 }
+_ENDS = {"cancelled": "was cancelled", "timeout": "ran out of time", "oom": "ran out of memory", "lost": "was lost"}
 _OTHER = ("other event", "other events", "info")  # Left in the outbox by a later release.
 
 
@@ -95,7 +96,7 @@ def notes_of(event: Event) -> Iterator[Note]:
         yield note("rollback", f"a reconfigure{by} rolled back", attempt.message)
     elif service := event.service:
         if service.what == "rolled_back":
-            yield note("deploy", f"the deploy of {service.name} failed", service.message)
+            yield note("deploy", f"the deploy of {service.name} rolled back", service.message)
         elif service.what == "gave_up":
             yield note("gave_up", f"service {service.name} gave up", service.message)
         elif service.what == "warning" and service.release:
@@ -103,14 +104,15 @@ def notes_of(event: Event) -> Iterator[Note]:
         elif service.what == "taken_back":
             yield note("taken_back", f"release {service.release} of {service.name} was taken back", service.message)
     elif event.node and event.node.what == "drained":
-        yield note("drained", "drained", event.node.message)
+        who, _, why = event.node.message.partition(": ")
+        yield note("drained", who, why)
     elif (job := event.job) and job.finished_at is not None and job.array_index is None:
         kind = "succeeded" if job.state == "succeeded" else "failed"
         if job.schedule and kind == "failed":
             yield note("schedule", f"schedule {job.schedule} failed", f"job {job.id} {job.state}: {_ending(job)}")
         if job.notify:
             what = f"{job.user}'s {'array' if job.array else 'job'} {job.id}"
-            yield note(kind, f"{what} ({_cut(job.name, 40)}) {job.state}", _ending(job), job.user)
+            yield note(kind, f"{what} ({_cut(job.name, 40)}) {_ENDS.get(job.state, job.state)}", _ending(job), job.user)
 
 
 def _ending(job: Job) -> str:

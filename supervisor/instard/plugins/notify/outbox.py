@@ -27,6 +27,7 @@ KEPT_SECONDS = 3 * 86400.0
 COURIERS_OF_A_URL = 4  # A URL with {user} has a box for each user.
 _CALM_SECONDS = 300.0
 _POLL_SECONDS = 0.25
+_PROBLEMS_SHOWN = 10
 
 
 class Box(Struct):
@@ -40,6 +41,7 @@ class Box(Struct):
     tried_at: float = 0.0
     sent: int = 0  # In a row, with no calm between.
     failures: int = 0
+    problem: str = ""  # Of the last try that failed.
 
     @property
     def has_news(self) -> bool:
@@ -67,6 +69,7 @@ class Outbox:
         self._senders = senders
         self._log = log
         self._stored = b""
+        self.problems: list[str] = []
 
     def add(self, event: Event, notes: list[Note]) -> None:
         state = self._load()
@@ -83,12 +86,15 @@ class Outbox:
         """Returns the results of the tries that have ended, and how long there is nothing to do."""
         state = self._load()
         results = [self._settle(name, box, now) for name, box in state.boxes.items() if box.sending]
-        spent = [name for name, box in list(state.boxes.items()) if self._tidy(state, box, now)]
-        spent = [name for name in spent if not state.boxes[name].has_news]  # A backlog may have moved in since.
+        if state.applied == self._routes.digest:
+            self._hand_on(state)
+        spent = [name for name, box in state.boxes.items() if self._tidy(box, now)]
         state.boxes = {name: box for name, box in state.boxes.items() if name not in spent}
         self._save(state)
         for name in spent:
             self._senders.forget(name)
+        failing = [box for box in state.boxes.values() if box.failures][:_PROBLEMS_SHOWN]
+        self.problems = [f"cannot tell {self._whom(box)}: {box.problem}" for box in failing]
         next_at = self._send_what_is_due(state, now)
         is_busy = self._senders.reap() or any(box.sending for box in state.boxes.values())
         return list(filter(None, results)), min(next_at - now, _POLL_SECONDS if is_busy else math.inf)
@@ -117,7 +123,7 @@ class Outbox:
             box.sent, box.failures = box.sent + 1, 0
         else:
             self._log.warning("cannot tell %s: %s; trying again later", self._whom(box), outcome)
-            box.waiting, box.failures = box.sending + box.waiting, box.failures + 1
+            box.waiting, box.failures, box.problem = box.sending + box.waiting, box.failures + 1, outcome
         box.sending, box.tried_at = Digest(), now
         if outcome != OK:
             self._expire(box, now)
@@ -128,7 +134,21 @@ class Outbox:
             self._log.error("giving up on telling %s of %s", self._whom(box), box.waiting.message("").title[2:])
             box.waiting = Digest()
 
-    def _tidy(self, state: _State, box: Box, now: float) -> bool:
+    def _hand_on(self, state: _State) -> None:
+        """Gives what waits for URLs that have left the config to the new ones, as when a wrong URL has been mended."""
+        left = [box for box in state.boxes.values() if box.has_news and not self._address(box)]
+        if any(box.sending for box in left):
+            return
+        moved: set[tuple[str, str]] = set()
+        # Of two URLs that were given the same news, the longer backlog holds the shorter.
+        for box in sorted(left, key=lambda box: -sum(box.waiting.counts.values())):
+            if self._routes.addresses(box.audience):
+                if not any((box.audience, digest) in moved for digest in box.shared_with):
+                    self._put(state, box.audience, box.waiting, but=box.shared_with)
+                moved.add((box.audience, box.url_digest))
+                box.waiting = Digest()
+
+    def _tidy(self, box: Box, now: float) -> bool:
         """Returns whether the box is needed no more."""
         box.tried_at = min(box.tried_at, now)  # The clock may have been set back.
         if box.sending:
@@ -137,9 +157,6 @@ class Outbox:
             box.sent = 0
         if self._address(box):
             return not (box.waiting or box.sent)
-        if state.applied == self._routes.digest and self._routes.addresses(box.audience) and box.waiting:
-            self._put(state, box.audience, box.waiting, but=box.shared_with)  # As when a wrong URL has been mended.
-            box.waiting = Digest()
         if box.waiting:
             self._expire(box, now)
         return not box.waiting

@@ -60,6 +60,8 @@ def _addresses(place: str, urls: object) -> list[Address]:
         raise SetupError(f'{place} is a list of Apprise URLs, as in ["..."]')
     if place == "urls" and any("{user}" in url for url in urls):
         raise SetupError('a URL with {user} belongs in users, as in users = { "*" = ["..."] }')
+    if any(re.search(r"(?!\{user\})\{(?i:user\w*|name)\}", url) for url in urls):
+        raise SetupError(f"in {place}, write {{user}} for the user's name")
     return list({url.strip(): Address(f"{place}[{index}]", url.strip()) for index, url in enumerate(urls)}.values())
 
 

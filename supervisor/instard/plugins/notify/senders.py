@@ -21,7 +21,7 @@ OK = "ok"
 _SECONDS = 60
 _BLANK = b" " * 128  # Room for the outcome, should the disk fill up meanwhile.
 _PROBLEMS = {
-    "unreadable": "Apprise cannot use {}; `apprise --dry-run -vv -b test URL` says why",
+    "unreadable": "Apprise cannot use {}. It has its own schemes, such as json:// for a webhook and mailto:// for SMTP",
     "several": "{} has several recipients; give each a URL of its own",
 }
 
