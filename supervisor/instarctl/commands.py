@@ -50,6 +50,9 @@ COMMANDS = {
     "completion": ("completion", "print the completion script for a shell", "completion bash >> ~/.bash_completion"),
 }
 PRIVATE = ("relay",)
+LOCAL = ("run", "attach", "top", "bridge", "relay", "completion", "import")  # They refuse --nodelist.
+# Other options that a command parses only to say why it refuses them.
+REFUSED = {"run": ("array", "sweep", "each"), "top": ("json",)}
 ALIASES = {"reload": "reconfigure"}
 
 # They exit with a job's status, so a failure of ours needs a status that jobs rarely have.

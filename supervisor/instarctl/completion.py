@@ -67,7 +67,7 @@ def _candidates(before: list[str], word: str) -> list[str]:
     if (action := options.get(before[-1])) and action.nargs != 0:
         wanted = [action]
     elif word.startswith("-"):
-        return [option for option in options if option.startswith("--")]
+        return [option for option in options if option.startswith("--") and options[option].help != argparse.SUPPRESS]
     else:
         wanted = [action for action in actions if not action.option_strings]
     found = [str(choice) for action in wanted for choice in action.choices or ()]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
-import time
 
 from instar._outcome import exit_status
 from instar.errors import CallError
 from instar.text import printable, to_wire
 from instarctl import values
-from instarctl.output import Progress, UsageError, complain, describe_counts, print_json
+from instarctl.output import UsageError, complain, print_json
 from instarctl.selection import add_selectors, chosen
 
 TYPE_CHECKING = False
@@ -64,31 +63,27 @@ wait_arguments = add_selectors
 
 def wait(channel: Channel, options: argparse.Namespace) -> int:
     options.ids = chosen(channel, options, is_waiting=True, in_order=True)
-    for id in options.ids[1:]:
-        channel.call("GetJob", id=id)  # A mistyped id must fail now, not after the wait for the jobs before it.
+    progress = None
+    # Either way, a mistyped id must fail now, not after the wait for the jobs before it.
+    if sys.stderr.isatty() and not options.json:
+        from instarctl.wait_progress import WaitProgress
+
+        progress = WaitProgress(channel, [channel.call("GetJob", id=id)["job"] for id in options.ids])
+    else:
+        for id in options.ids[1:]:
+            channel.call("GetJob", id=id)
     statuses = []
     for id in options.ids:
-        if sys.stderr.isatty() and not options.json:
-            _show_progress(channel, id)
+        if progress:
+            progress.show_until_end_of(id)
         statuses.append(report(channel.call("Wait", id=id)["job"], as_json=options.json, always=True))
         sys.stdout.flush()
     return next(filter(None, statuses), 0)
 
 
-def _show_progress(channel: Channel, id: str) -> None:
-    with Progress() as progress:
-        while True:
-            job = channel.call("GetJob", id=id)["job"]
-            if not job["array"] or job["finishedAt"]:
-                return
-            counts, tasks = job["array"]["counts"], job["array"]["tasks"]
-            left = sum(counts.get(state, 0) for state in ("queued", "running", "suspended"))
-            progress.show(tasks - left, tasks, describe_counts(counts))
-            time.sleep(0.2)
-
-
 def cancel_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--grace", type=values.finite_duration, metavar="D", help="default: jobs.grace, 10s")
+    meaning = "time from SIGTERM to SIGKILL; default: jobs.grace, 10s"
+    parser.add_argument("--grace", type=values.finite_duration, metavar="D", help=meaning)
     add_selectors(parser)
 
 
@@ -121,7 +116,7 @@ def requeue(channel: Channel, options: argparse.Namespace) -> int:
 
 
 def signal_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--all", action="store_true", help="every process, not just the main one")
+    parser.add_argument("--all", action="store_true", help="signal every process, not just the main one")
     parser.add_argument("signal", type=values.signal_number, metavar="SIG")
     add_selectors(parser)
 
@@ -133,7 +128,7 @@ def signal(channel: Channel, options: argparse.Namespace) -> int:
 
 def prune_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--older-than", type=values.finite_duration, metavar="D", help="all that ended this long ago; 0 is all")
+    add("--older-than", type=values.finite_duration, metavar="D", help="jobs that ended at least D ago; 0 means all")
     add("--user", type=to_wire, help="with --older-than, only this user's; admins otherwise prune everyone's")
     add("ids", nargs="*", type=to_wire, metavar="ID")
 

@@ -16,7 +16,9 @@ from instarctl.supervisord_file import MAX_BYTES
 
 def import_arguments(parser: argparse.ArgumentParser) -> None:
     port = values.number(int, 1, procfile.MAX_PORT)
-    parser.add_argument("--port", type=port, metavar="N", help="for a Procfile's web; by default PORT of .env, or 5000")
+    parser.add_argument(
+        "--port", type=port, metavar="N", help="the port of a Procfile's web; default: PORT in .env, or 5000"
+    )
     parser.add_argument("format", choices=["supervisord", "procfile"])
     parser.add_argument("file", metavar="FILE")
 

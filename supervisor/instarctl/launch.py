@@ -28,20 +28,41 @@ class _Script(argparse.Action):
 def submit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] [--] COMMAND [ARGUMENT...]"
     add = parser.add_argument
-    add("--script", action=_Script, metavar="FILE", help="run a copy of it; - is stdin. Its arguments go after --")
+    add(
+        "--script",
+        action=_Script,
+        metavar="FILE",
+        help="run a copy of this script, or of stdin for -; its arguments go after --",
+    )
     add("--clear-env", action="store_true", help="do not pass on this environment")
     add("--user", type=to_wire, help="run it as this user (admins only)")
-    add("--as", dest="as_service", type=to_wire, metavar="SERVICE", help="with its user, cwd and environment (admins)")
-    add("--in", dest="in_job", type=to_wire, metavar="JOB", help="a step, inside that job's cgroup and limits")
+    add(
+        "--as",
+        dest="as_service",
+        type=to_wire,
+        metavar="SERVICE",
+        help="run it with that service's user, cwd and environment (admins only)",
+    )
+    add(
+        "--in", dest="in_job", type=to_wire, metavar="JOB", help="run it as a step, inside that job's cgroup and limits"
+    )
     add("--pty", action="store_true", help="give it a terminal, as for a shell")
     add("--stdin", action="store_true", help="give it a stdin, for `attach` to write to")
-    add("--sweep", type=values.axis, action="append", default=[], metavar="K=A,B", help="a task for each; {K} is it")
+    add(
+        "--sweep",
+        type=values.axis,
+        action="append",
+        default=[],
+        metavar="K=A,B",
+        help="make an array with a task for each value, which replaces {K} in the command; "
+        "repeat it for all combinations",
+    )
     add(
         "--each",
         action="append",
         default=[],
         metavar="FILE",
-        help="a task for each line; {} is the line, and - is stdin",
+        help="make an array with a task for each line, which replaces {} in the command; - reads stdin",
     )
     _add_job_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -50,17 +71,34 @@ def submit_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_job_options(parser: argparse.ArgumentParser) -> None:
     """Those that `rerun` can change too."""
     add = parser.add_argument
-    add("--name", type=to_wire, help="default: the program's name")
-    add("--label", type=values.pair, action="append", default=[], metavar="K=V", help="for ps --label")
-    add("--key", type=to_wire, metavar="RETRY_KEY", help="submitting it again starts nothing new")
-    add("--cwd", metavar="DIR", help="default: this directory; on another node, your home")
+    add("--name", type=to_wire, help="the job's name; default: the program's")
+    add("--label", type=values.pair, action="append", default=[], metavar="K=V", help="add a label to select it by")
+    add("--key", type=to_wire, metavar="RETRY_KEY", help="a second submit with this key starts nothing new")
+    add("--cwd", metavar="DIR", help="where it runs; default: here, or on another node your home")
     add("--env", type=values.pair, action="append", default=[], metavar="K=V", help="set a variable")
     add("--env-file", action="append", default=[], metavar="FILE", help="set variables from NAME=value lines")
-    add("--output", type=to_wire, metavar="FILE", help="not its log; %%j is the id, %%a the array index")
-    add("--error", type=to_wire, metavar="FILE", help="the same for stderr; default: with --output")
-    add("--append", action="store_true", help="do not truncate those files")
-    add("--nice", type=values.number(int, -20, 19), metavar="N", help="default: yours; less for admins only")
-    add("--rlimit", type=values.rlimit, action="append", default=[], metavar="NAME=N", help="such as nofile=65536")
+    add(
+        "--output",
+        type=to_wire,
+        metavar="FILE",
+        help="write its output to this file instead of its log; %%j is the id, %%a the array index",
+    )
+    add("--error", type=to_wire, metavar="FILE", help="write its stderr to this file; default: that of --output")
+    add("--append", action="store_true", help="append to the files of --output and --error")
+    add(
+        "--nice",
+        type=values.number(int, -20, 19),
+        metavar="N",
+        help="its niceness; default: yours. Only admins can lower it",
+    )
+    add(
+        "--rlimit",
+        type=values.rlimit,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="set a resource limit, such as nofile=65536",
+    )
     add("--warn", type=values.warning, metavar="SIG@D", help="signal it this long before its time limit")
     add("--warn-to", choices=("main", "all", "steps"), help="who gets that signal; default: main")
     add("--retries", type=values.number(int, 0, MAX_RETRIES), metavar="N", help="run it again if it fails")
@@ -68,12 +106,34 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--notify", action="store_true", help="tell its user when it ends; once for an array")
     add = parser.add_argument_group("the queue").add_argument
     add("--gpus", type=values.number(int, 0, 4096), metavar="N", help="GPUs to book; it can open no others")
-    add("--array", type=to_wire, metavar="TASKS", help="such as 0-999%%16, 1,5,7 or 0-100:10; with values, %%16")
+    add(
+        "--array",
+        type=to_wire,
+        metavar="TASKS",
+        help="make an array of these indices, such as 0-999, 1,5,7 or 0-100:10. Add %%16 to run 16 at once; "
+        "with --sweep or --each, give only that",
+    )
     add("--after-any", type=to_wire, action="append", default=[], metavar="ID", help="start once that job has ended")
-    add("--after-ok", type=to_wire, action="append", default=[], metavar="ID", help="or be cancelled if it fails")
-    add("--after-fail", type=to_wire, action="append", default=[], metavar="ID", help="or be cancelled if it succeeds")
-    add("--begin", type=values.begin, metavar="TIME", help="a delay such as 2h, or 18:00, or 2030-01-31T09:00")
-    add("--hold", action="store_true", help="not before `unhold`")
+    add(
+        "--after-ok",
+        type=to_wire,
+        action="append",
+        default=[],
+        metavar="ID",
+        help="start once that job has succeeded; be cancelled if it fails",
+    )
+    add(
+        "--after-fail",
+        type=to_wire,
+        action="append",
+        default=[],
+        metavar="ID",
+        help="start once that job has failed; be cancelled if it succeeds",
+    )
+    add(
+        "--begin", type=values.begin, metavar="TIME", help="start no sooner than 2h from now, 18:00 or 2030-01-31T09:00"
+    )
+    add("--hold", action="store_true", help="keep it from starting until `unhold`")
     add("--preemptible", action="store_true", help="a job of higher priority may send it back to the queue")
     add("--now", action="store_true", help="start at once, or refuse")
     values.add_limits(parser)

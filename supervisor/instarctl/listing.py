@@ -196,7 +196,9 @@ def pids(channel: Channel, options: argparse.Namespace) -> None:
 
 def usage_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--since", type=values.finite_duration, metavar="D", help="jobs that finished this recently")
-    parser.add_argument("--by", choices=("user", "name", "state"), default="user", help="default: user")
+    parser.add_argument(
+        "--by", choices=("user", "name", "state"), default="user", help="what to group by; default: user"
+    )
     parser.add_argument("--csv", action="store_true", help="print CSV, in seconds and bytes")
 
 

@@ -33,10 +33,15 @@ _Writer = tuple[int, str, str | None]
 def logs_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-f", "--follow", action="store_true", help="go on until the job ends")
-    add("--stderr", action="store_true", help="its stderr alone; by default both, but of one job its stdout")
+    add(
+        "--stderr",
+        action="store_true",
+        help="write only stderr. Without this, one job gives its stdout, "
+        "and a service or several ids give both streams",
+    )
     add("-n", "--tail", type=values.number(int, 0), metavar="N", help="start N lines from the end of each")
-    add("--since", type=values.past_moment, metavar="WHEN", help="such as 10m, or 2030-01-31T09:00")
-    add("--until", type=values.past_moment, metavar="WHEN", help="as --since; it also ends --follow")
+    add("--since", type=values.past_moment, metavar="WHEN", help="start at this time: 10m (ago), or 2030-01-31T09:00")
+    add("--until", type=values.past_moment, metavar="WHEN", help="stop at this time, even with --follow")
     add("-g", "--grep", type=_pattern, metavar="PATTERN", help="only the lines that match this regular expression")
     add("--run", type=values.number(int, 1), metavar="N", help="only that run of a job; by default all")
     add("-t", "--timestamps", action="store_true", help="put the time before each line")

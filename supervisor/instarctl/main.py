@@ -14,7 +14,7 @@ from instar._stdio import discard, prepare_streams
 from instar.errors import CallError, InstarError, NoDaemon
 from instar.text import printable
 from instarctl import signals, values
-from instarctl.commands import ALIASES, COMMANDS, EXITS_AS_JOB, OWN_FAILURE, PRIVATE
+from instarctl.commands import ALIASES, COMMANDS, EXITS_AS_JOB, LOCAL, OWN_FAILURE, PRIVATE, REFUSED
 from instarctl.output import Failure, UsageError, complain, piped_stdout, print_refusal
 
 FAILED, NO_DAEMON, BROKEN_PIPE = 1, 3, 141
@@ -106,6 +106,10 @@ def command_parser(name: str) -> tuple[object, argparse.ArgumentParser]:
     module = __import__(f"instarctl.{module_name}", fromlist=["*"])
     parser = _parser(f"instar {name}", f"{summary[0].upper()}{summary[1:]}.", f"example:\n  instar {example}")
     getattr(module, f"{name}_arguments", lambda parser: None)(parser)
+    refused = REFUSED.get(name, ()) + (("nodelist", "node_timeout") if name in LOCAL else ())
+    for action in parser._actions:
+        if action.dest in refused:
+            action.help = argparse.SUPPRESS
     return module, parser
 
 
@@ -147,9 +151,11 @@ def _parser(prog: str, description: str, epilog: str) -> argparse.ArgumentParser
     parser.add_argument("--dir", help="the folder given to instard --dir (or set INSTAR_DIR)")
     parser.add_argument("--json", action="store_true", help="print the daemon's own objects")
     nodes = parser.add_mutually_exclusive_group()
-    nodes.add_argument("--host", metavar="NODE", help="the daemon on that node, through ssh")
-    nodes.add_argument("-w", "--nodelist", action="append", metavar="NODES", help="on each of gpu[01-16] or @group")
-    parser.add_argument("--node-timeout", type=values.duration, metavar="D", help="for each of --nodelist to answer")
+    nodes.add_argument("--host", metavar="NODE", help="use the daemon on that node, through ssh")
+    meaning = "run it on each of these nodes, such as gpu[01-16] or @group"
+    nodes.add_argument("-w", "--nodelist", action="append", metavar="NODES", help=meaning)
+    meaning = "with --nodelist, how long each node has to answer"
+    parser.add_argument("--node-timeout", type=values.duration, metavar="D", help=meaning)
     return parser
 
 

@@ -144,7 +144,9 @@ def describe_changes(changes: list[dict[str, Any]]) -> list[str]:
 
 
 def history_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--limit", type=values.number(int, 1, 1000), default=1000, metavar="N", help="the latest N")
+    parser.add_argument(
+        "--limit", type=values.number(int, 1, 1000), default=1000, metavar="N", help="only the latest N"
+    )
 
 
 def history(channel: Channel, options: argparse.Namespace) -> None:

@@ -21,9 +21,16 @@ def add_selectors(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", type=to_wire, metavar="ID", help="such as 12, 12_3 or '12_[3-7]'")
     add = parser.add_argument_group("selectors, all of which must match").add_argument
     add("--name", type=to_wire, help="only jobs of this name")
-    add("--user", type=to_wire, help="only this user's")
-    add("--state", type=to_wire, action="append", default=[], metavar="STATE", help="such as running,queued")
-    add("--label", type=values.pair, action="append", default=[], metavar="K=V", help="only with it")
+    add("--user", type=to_wire, help="only this user's jobs")
+    add(
+        "--state",
+        type=to_wire,
+        action="append",
+        default=[],
+        metavar="STATE",
+        help="only jobs in these states, such as running,queued",
+    )
+    add("--label", type=values.pair, action="append", default=[], metavar="K=V", help="only jobs with this label")
 
 
 def filters(options: argparse.Namespace) -> dict[str, Any]:

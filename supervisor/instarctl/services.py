@@ -147,7 +147,9 @@ def restart(channel: Channel, options: argparse.Namespace) -> int:
 
 def rollback_arguments(parser: argparse.ArgumentParser) -> None:
     start_arguments(parser)
-    parser.add_argument("--to", type=values.number(int, 0), metavar="N", help="that release; see `instar releases`")
+    parser.add_argument(
+        "--to", type=values.number(int, 0), metavar="N", help="go back to release N of `instar releases`"
+    )
 
 
 def rollback(channel: Channel, options: argparse.Namespace) -> int:

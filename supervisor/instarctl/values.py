@@ -131,12 +131,23 @@ warning = _checked(_warning)
 def add_limits(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("limits").add_argument
     add("--time", type=duration, metavar="D", help="end it after this long: 90s, 1h30m, 2d, unlimited")
-    add("--memory", type=size, metavar="SIZE", help="512M, 1.5GiB")
-    add("--swap", type=size, metavar="SIZE", help="on top of --memory; 0 by default")
+    add("--memory", type=size, metavar="SIZE", help="memory to book and cap it to: 512M, 1.5GiB")
+    add("--swap", type=size, metavar="SIZE", help="swap that it may use on top of --memory; default: 0")
     add("--cpus", type=number(float, 0.01, 10**6), metavar="N", help="CPUs to book and cap it to; fractions too")
     add("--cpuset", type=to_wire, metavar="LIST", help="run on these CPUs only: 0-3,8")
-    add("--max-pids", "--pids", type=number(int, 1, 4194304), metavar="N", help="processes and threads")
-    add("--priority", type=number(int, -(10**6), 10**6), metavar="N", help="higher first; only admins raise it")
+    add(
+        "--max-pids",
+        "--pids",
+        type=number(int, 1, 4194304),
+        metavar="N",
+        help="the most processes and threads it may have",
+    )
+    add(
+        "--priority",
+        type=number(int, -(10**6), 10**6),
+        metavar="N",
+        help="a higher one starts first; only admins raise it",
+    )
 
 
 def limits(options: argparse.Namespace) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def for_job(key: str, job: m.Job) -> Action:
     if key == "c":
         return Action("cancel", target, "cancelled", lambda client: client.cancel(id), check, remark)
     if key == "r":
-        return Action("restart", target, "requeued", lambda client: client.requeue(id), check, remark)
+        return Action("requeue", target, "requeued", lambda client: client.requeue(id), check, remark)
     if job.state == "suspended":
         return Action("resume", target, "resumed", lambda client: client.resume(id), check, remark)
     return Action("suspend", target, "suspended", lambda client: client.suspend(id), check, remark)

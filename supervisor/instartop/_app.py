@@ -122,13 +122,17 @@ class Top(App[int]):
         now, (width, height) = self._drawn_at, self._canvas.size
         self._view.fill(now)
         self._follow_selection()
+        outage = self._feed.outage(now)
+        if not outage and self._view.message and self._view.message.ends_with_outage:
+            self._view.message = None
         if width and height:
-            self._canvas.show(self._view.draw(width, height, now, self._feed.outage(now)))
+            self._canvas.show(self._view.draw(width, height, now, outage))
 
     def _follow_selection(self) -> None:
         view = self._view
-        wanted = view.table.key if view.shows_log else None
         selected = view.table.selected
+        is_array = isinstance(selected, Entry) and selected.job.array
+        wanted = view.table.key if view.shows_log and not is_array else None
         followed = (wanted, selected.job.submitted_at if isinstance(selected, Entry) else None) if wanted else None
         if followed != self._followed:  # In a new store, the same id is another job.
             self._followed = followed
@@ -225,18 +229,21 @@ class Top(App[int]):
         if isinstance(selected, Entry) and selected.is_finished:
             id = selected.job.id
             self._view.message = Message(f"Job {id} has ended; `instar rerun {id}` submits it again.", is_bad=True)
-        elif isinstance(selected, Entry):
-            self._view.question = actions.for_job(key, selected.job)
-        elif selected:
-            self._view.question = actions.for_service(key, selected)
+        elif (action := self._view.action(key)) and not self._refuse_if_away(action):
+            self._view.question = action
+
+    def _refuse_if_away(self, action: actions.Action) -> bool:
+        """It would otherwise happen at some later time."""
+        if not self._feed.outage(time.monotonic()):
+            return False
+        said = f"Cannot {action.verb} {action.target}: the daemon is away."
+        self._view.message = Message(said, is_bad=True, ends_with_outage=True)
+        return True
 
     def _answer(self, action: actions.Action, key: str) -> None:
         view = self._view
         view.question = None
-        if key not in ("y", "Y"):
-            return
-        if self._feed.outage(time.monotonic()):  # It would otherwise happen at some later time.
-            view.message = Message(f"Cannot {action.verb} {action.target}: the daemon is away.", is_bad=True)
+        if key not in ("y", "Y") or self._refuse_if_away(action):
             return
         view.message = Message(f"Asked to {action.verb} {action.target}…")
         self._unanswered.append(action)

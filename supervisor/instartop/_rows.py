@@ -46,6 +46,7 @@ SERVICE_COLUMNS = (
     Column("MEMORY", is_number=True),
 )
 _MOST_WORDS = 100
+_FAILURES = ("failed", "timeout", "oom", "lost")
 
 
 def _number(entry: Entry) -> list[int]:
@@ -59,13 +60,13 @@ def _stage(entry: Entry) -> tuple[int, float]:
     return (0, 0) if entry.is_started else (1, entry.job.position or math.inf)
 
 
-# By column. Amounts have the largest first.
+# By column, from left to right and round. Amounts have the largest first.
 ORDERS: dict[str, Callable[[Entry], Any]] = {
     "STATE": _stage,
+    "TIME": lambda entry: -(entry.elapsed(time.monotonic()) or 0),
     "CPUS": lambda entry: -(entry.cpus or 0),
     "MEMORY": lambda entry: -(entry.memory or 0),
     "GPUS": lambda entry: -entry.job.gpus,
-    "TIME": lambda entry: -(entry.elapsed(time.monotonic()) or 0),
     "ID": _number,
     "NAME": lambda entry: entry.job.name.casefold(),
     "USER": lambda entry: entry.job.user,
@@ -93,7 +94,20 @@ def jobs(mirror: Mirror, wanted: str, order: str, *, is_inverted: bool) -> dict[
 
 def services(mirror: Mirror, wanted: str) -> dict[str, m.Service]:
     words = wanted.casefold().split()
-    return {each.name: each for each in mirror.services if _matches(words, (each.name, each.state, each.reason or ""))}
+    found = [each for each in mirror.services if _matches(words, (each.name, each.state, each.reason or ""))]
+    found.sort(key=lambda each: (each.state != "failed", not is_in_trouble(each), not rollback_of(each, mirror)))
+    return {each.name: each for each in found}
+
+
+def is_in_trouble(service: m.Service) -> bool:
+    if service.state == "starting":  # One that keeps crashing must not change places at each try.
+        return any(instance.recent_restarts for instance in service.instances)
+    return service.state in ("failed", "backoff", "waiting")
+
+
+def rollback_of(service: m.Service, mirror: Mirror) -> m.ServiceEvent | None:
+    news = mirror.service_news.get(service.name)
+    return news if news and not service.deploy and news.what in ("rolled_back", "taken_back") else None
 
 
 def job_row(entry: Entry, now: float) -> Row:
@@ -111,29 +125,45 @@ def command(job: m.Job) -> str:
     return shlex.join(word[:500] for word in job.command[:_MOST_WORDS])
 
 
+def _array_detail(array: m.ArraySummary) -> str:
+    """Failures come first, as a narrow screen cuts the rest."""
+
+    def counts(*states: str) -> list[str]:
+        return [f"{array.counts[state]} {state}" for state in states if array.counts.get(state)]
+
+    done = sum(array.counts.get(state, 0) for state in m.FINAL_STATES)
+    others = counts("cancelled", "running", "suspended", "queued")
+    return ", ".join([*counts(*_FAILURES), f"{done}/{array.tasks} done", *others])
+
+
 def _job_detail(job: m.Job) -> str:
+    shown = [] if job.reason or (job.array and not job.finished_at) else [command(job)]
+    return _place(job) + "; ".join([*_facts(job), *shown])
+
+
+def _place(job: m.Job) -> str:
+    return f"#{job.position} " if job.position and job.state == "queued" else ""
+
+
+def _facts(job: m.Job) -> list[str]:
     said = [job.reason] if job.reason else []
     if job.array and not job.finished_at:
-        done = sum(job.array.counts.get(state, 0) for state in m.FINAL_STATES)
-        counts = [f"{count} {state}" for state, count in job.array.counts.items() if count and state != "succeeded"]
-        said.insert(0, ", ".join([f"{done}/{job.array.tasks} done", *counts]))
+        said.insert(0, _array_detail(job.array))
     if job.expected_start_at and job.reason and job.state == "queued":
         said.append(f"starts in {text.age(max(job.expected_start_at - time.time(), 1))}")
     if job.run > 1:
         said.append(f"run {job.run}")
-    place = f"#{job.position} " if job.position and job.state == "queued" else ""
-    return place + ("; ".join(said) or command(job))
+    return said
 
 
 def about_job(job: m.Job) -> str:
     """What its row has no room for."""
-    detail, line = _job_detail(job), command(job)
-    parts = [] if detail.endswith(line) else [detail]
+    parts = _facts(job)
     if job.time_seconds:
         parts.append(f"limit {text.age(job.time_seconds)}")
     if job.gpu_devices:
         parts.append("on " + ",".join(device.rpartition("/")[2] for device in job.gpu_devices))
-    return f"{job.id} {job.name}: " + "; ".join([*parts, f"$ {line}"])
+    return f"{job.id} {job.name}: {_place(job)}" + "; ".join([*parts, f"$ {command(job)}"])
 
 
 def service_row(service: m.Service, mirror: Mirror) -> Row:
@@ -148,10 +178,10 @@ def service_row(service: m.Service, mirror: Mirror) -> Row:
 
 
 def service_detail(service: m.Service, mirror: Mirror) -> str:
-    said, deploy, news = [], service.deploy, mirror.service_news.get(service.name)
+    said, deploy, news = [], service.deploy, rollback_of(service, mirror)
     if deploy:
         said.append(f"release {deploy.release}: {deploy.ready}/{deploy.wanted} ready")
-    elif news and news.what in ("rolled_back", "taken_back"):
+    elif news:
         said.append(f"{news.what.replace('_', ' ')}: {text.first_line(news.message)}")
     if service.reason:
         said.append(service.reason)

@@ -35,7 +35,7 @@ def summary(mirror: Mirror, place: str, width: int, *, gpu_lines: int) -> list[L
         _gauge("CPUs", cpus, total.cpus - free.cpus, total.cpus, text.cpus, width),
         _gauge("Memory", memory, total.memory_bytes - free.memory_bytes, total.memory_bytes, text.size, width),
         *_gpus(mirror, width, gpu_lines),
-        _last_reconfigure(mirror),
+        *_last_reconfigure(mirror, width),
     ]
     troubles = [each for each in (status.drained, *status.problems) if each]
     if troubles:
@@ -50,7 +50,11 @@ def _title(mirror: Mirror, place: str, width: int) -> Line:
         busy = "" if rate is None else f"CPU {min(rate / load.cpus, 1):.0%}, "
         right = f"whole host: {busy}memory {load.used_memory_bytes / load.memory_bytes:.0%}"
     name = text.cut(load.host if load else place, width // 3)
-    left = f"  instar {mirror.status.version}"
+    left = f"  instar {mirror.status.version}  "
+    if cell_len(name + left + right) > width:
+        left = "  "
+    if cell_len(name + left + right) > width:
+        right = right.removeprefix("whole host: ")
     return [span(name, BOLD), span(left), span(text.cell(right, width - cell_len(name + left), right=True))]
 
 
@@ -79,7 +83,7 @@ def _gauge(
     used = sum(measured) if measured or not shares else None
     largest = sorted(shares.items(), key=lambda item: (-item[1].booked, -(item[1].used or 0), item[0]))
     whom = [
-        f"{who} {text.used_of(share.used, share.booked, show)}"
+        f"{who} {text.used_of(share.used, share.booked, show, unknown='?')}"
         for who, share in largest[:_MOST_NAMED]
         if share.booked or share.used is not None
     ]
@@ -126,23 +130,32 @@ def _gpu_cell(gpu: m.GpuLoad) -> Line:
     return [name, span(figures), span(holder) if holder else span("free", GOOD)]
 
 
-def _last_reconfigure(mirror: Mirror) -> Line:
+def _last_reconfigure(mirror: Mirror, width: int) -> list[Line]:
     line = [span("Config ", BOLD), span(f"generation {mirror.status.generation}")]
-    if mirror.attempts is None:
-        return line
+    if not mirror.attempts:
+        return [line]
+    latest = mirror.attempts[-1]
     reconfigures = [each for each in mirror.attempts if each.trigger not in ("start", "restart")]
-    if mirror.attempts and mirror.attempts[-1].trigger == "restart":
-        line.append(span(f"; daemon restarted {_ago(mirror.attempts[-1])}", WARY))
+    if latest.trigger == "restart":
+        line.append(span(f"; daemon restarted {_ago(latest)}", WARY))
+    elif latest.trigger == "start" and reconfigures:
+        line.append(span(f"; daemon started {_ago(latest)}"))
     if not reconfigures:
-        return line
-    last = reconfigures[-1]
+        return [line]
+    last, what = reconfigures[-1], "reconfigure"
+    if last is not latest:  # Each start has made a generation of its own since.
+        what = f"generation {last.generation}" if last.verdict == "applied" else "earlier reconfigure"
     verdict = "under way, begun" if last.verdict == "pending" else last.verdict.replace("_", " ")
     by = "" if last.user == "-" else f" by {last.user}"
-    line += [span("; reconfigure "), span(verdict, text.style_of(last.verdict)), span(f" {_ago(last)}{by}")]
-    if last.verdict == "rolled_back":
-        return [*line, span(f": {text.first_line(last.message)}", BAD)]
-    keys = ", ".join(change.key for change in last.changes)
-    return [*line, span(f": {keys}" if keys else "")]
+    line += [span(f"; {what} "), span(verdict, text.style_of(last.verdict)), span(f" {_ago(last)}{by}")]
+    if last.verdict != "rolled_back":
+        keys = ", ".join(change.key for change in last.changes)
+        return [[*line, span(f": {keys}" if keys else "")]]
+    cause = text.first_line(last.message)
+    whole = [*line, span(f": {cause}", BAD)]
+    if sum(piece.cell_length for piece in whole) <= width:
+        return [whole]
+    return [line, [span("Cause  ", BOLD), span(text.with_pointer(cause, "instar history", width - 7), BAD)]]
 
 
 def _ago(attempt: m.Attempt) -> str:

@@ -47,10 +47,13 @@ class Table(Generic[T]):
         count = len(self.items)
         return f"{self._top + 1}-{min(self._top + self.page, count)} of {count}" if count > self.page else ""
 
-    def draw(self, row_of: Callable[[T], Row], width: int, height: int, *, is_focused: bool) -> list[Line]:
-        """The heading, and up to `height` rows."""
+    def draw(
+        self, row_of: Callable[[T], Row], width: int, height: int, *, is_focused: bool, from_start: bool = False
+    ) -> list[Line]:
+        """The heading, and up to `height` rows: around the selection, or else the first."""
         self.page = height = max(height, 1)
-        self._top = max(min(self._top, self._index, len(self.items) - height), self._index - height + 1, 0)
+        shown = 0 if from_start else self._index
+        self._top = max(min(self._top, shown, len(self.items) - height), shown - height + 1, 0)
         rows = [row_of(item) for item in list(self.items.values())[self._top : self._top + height]]
         widths = self._widths(rows, width)
         heading = Row([column.title for column in self._columns], "", "DETAIL")

@@ -52,6 +52,12 @@ def wrapped(text: str, width: int) -> list[str]:
     return chop_cells(safe(text), max(width, 2)) or [""]
 
 
+def with_pointer(text: str, command: str, width: int) -> str:
+    """If it must be cut, it names the command that has all of it."""
+    pointer = f" see `{command}`"
+    return text if cell_len(safe(text)) <= width else cut(text, max(width - cell_len(pointer), 0)) + pointer
+
+
 def in_two(text: str, width: int) -> tuple[str, str]:
     """Broken between words, if it does not fit."""
     text, first = safe(text), wrapped(text, width)[0]
@@ -92,9 +98,9 @@ def cpus(count: float) -> str:
     return f"{round(count, 1 if count < 100 else None):g}"
 
 
-def used_of(used: float | None, booked: float | None, show: Callable[[float], str]) -> str:
+def used_of(used: float | None, booked: float | None, show: Callable[[float], str], *, unknown: str = "-") -> str:
     if booked:
-        return f"{'-' if used is None else show(used)}/{show(booked)}"
+        return f"{unknown if used is None else show(used)}/{show(booked)}"
     return "" if used is None else show(used)
 
 

@@ -1,5 +1,6 @@
 """The whole screen as lines: what the user has chosen to see, laid out for a size. It has no I/O."""
 
+import functools
 import time
 
 from msgspec import Struct, field
@@ -7,7 +8,7 @@ from msgspec import Struct, field
 from instar import messages as m
 from instartop import _rows as rows
 from instartop import _text as text
-from instartop._actions import Action
+from instartop._actions import Action, for_job, for_service
 from instartop._feed import MOST_QUEUED
 from instartop._log import Log
 from instartop._mirror import Entry, Mirror
@@ -16,7 +17,9 @@ from instartop._table import Table
 from instartop._text import BAD, BOLD, CALM, FAINT, REVERSE, WARY, Line, span
 
 _MESSAGE_SECONDS = 30.0
-_KEYS = ("/ filter", "o order", "l log", "c cancel", "s suspend", "r restart", "? help", "q quit")
+_LEAST_JOB_ROWS = 3
+_KEYS = {"/": "filter", "o": "order", "l": "log", "c": "cancel", "s": "suspend", "r": "requeue"}
+_KEYS |= {"?": "help", "q": "quit"}
 _HELP = (
     ("Up Down j k", "select a row; also PgUp, PgDn, Home and End"),
     ("Tab", "go to the services, the jobs or the log"),
@@ -29,7 +32,7 @@ _HELP = (
     ("r", "requeue a job; restart or start a service"),
     ("q Ctrl-C", "quit"),
     ("", ""),
-    ("0.4/2", "0.4 used, 2 booked"),
+    ("0.4/2", "0.4 used, 2 booked; - or ? where no use is measured"),
     ("█ ▒ ·", "used; booked but idle; neither"),
 )
 
@@ -37,6 +40,7 @@ _HELP = (
 class Message(Struct, frozen=True):
     text: str
     is_bad: bool = False
+    ends_with_outage: bool = False
     at: float = field(default_factory=time.monotonic)
 
 
@@ -61,6 +65,13 @@ class View:
     @property
     def table(self) -> Table[Entry] | Table[m.Service]:
         return self.services if self.is_on_services else self.jobs
+
+    def action(self, key: str) -> Action | None:
+        """What that key would do to the selected row."""
+        selected = self.table.selected
+        if isinstance(selected, Entry):
+            return for_job(key, selected.job)
+        return for_service(key, selected) if selected else None
 
     def fill(self, now: float) -> None:
         self._mirror.expire(now, keep=self.jobs.key if self.shows_log else None)
@@ -100,15 +111,19 @@ class View:
         if room < 9 and self.is_on_services:  # There is room for one table only.
             services = _padded(self._services(width, room - 2), room)
         elif room >= 9 and self.services.items:
-            services = self._services(width, min(len(self.services.items), max(room // 3 - 1, 2)))
+            spare = room - 4 - max(len(self.jobs.items), _LEAST_JOB_ROWS)  # Each table has a rule and a heading.
+            services = self._services(width, min(len(self.services.items), max(room // 3 - 1, 2, spare)))
         room -= len(services)
         jobs = _padded(self._jobs(width, room - 2, now), room) if room else []
         return [*services, *jobs, *self._log(width, log_room)]
 
     def _services(self, width: int, height: int) -> list[Line]:
         table, is_chosen = self.services, self.is_on_services
-        lines = table.draw(lambda each: rows.service_row(each, self._mirror), width, height, is_focused=is_chosen)
-        return [text.rule("Services", width, is_focused=is_chosen and not self.is_on_log, note=table.extent()), *lines]
+        row_of = functools.partial(rows.service_row, mirror=self._mirror)
+        lines = table.draw(row_of, width, height, is_focused=is_chosen, from_start=not is_chosen)
+        troubled = sum(map(rows.is_in_trouble, self._mirror.services))
+        title = f"Services: {troubled} of {len(self._mirror.services)} in trouble" if troubled else "Services"
+        return [text.rule(title, width, is_focused=is_chosen and not self.is_on_log, note=table.extent()), *lines]
 
     def _jobs(self, width: int, height: int, now: float) -> list[Line]:
         table, is_chosen = self.jobs, not self.is_on_services
@@ -137,7 +152,8 @@ class View:
             return []
         log, selected = self.log, self.table.selected
         if log is None:
-            return [text.rule("Log", width, is_focused=self.is_on_log)]
+            hint = "(an array has no log; select one of its tasks, which are listed once they start)"
+            return [text.rule("Log", width, is_focused=self.is_on_log), [span(hint if selected else "", FAINT)]]
         lines = [[span(row)] for row in log.draw(width, room - 1)]
         if not lines and isinstance(selected, Entry) and selected.job.output:
             lines = [[span(f"(its output goes to {selected.job.output})", FAINT)]]
@@ -146,14 +162,17 @@ class View:
 
     def _about(self, width: int, now: float) -> list[Line]:
         """Two lines for the last verdict, or else for all about the selected row."""
-        selected, style = self.table.selected, FAINT
+        selected, style, more = self.table.selected, FAINT, None
         if self.message and now - self.message.at < _MESSAGE_SECONDS:
             said, style = self.message.text, BAD + BOLD if self.message.is_bad else BOLD
         elif isinstance(selected, Entry):
             said = rows.about_job(selected.job)
         else:
             said = f"{selected.name}: {rows.service_detail(selected, self._mirror)}" if selected else ""
-        return [[span(part, style)] for part in text.in_two(said, width)]
+            if selected and rows.rollback_of(selected, self._mirror):
+                more = f"instar releases {selected.name}"
+        first, second = text.in_two(said, width)
+        return [[span(first, style)], [span(text.with_pointer(second, more, width) if more else second, style)]]
 
     def _prompt(self, width: int) -> Line:
         if self.question:
@@ -162,8 +181,8 @@ class View:
             return [span(asked, WARY + REVERSE + BOLD)]
         if self.is_typing:
             return [span("Filter: ", BOLD), span(self.filter[-max(width - 10, 1) :]), span(" ", REVERSE)]
-        hints = (hint.partition(" ") for hint in _KEYS)
-        return [piece for key, _, word in hints for piece in (span(key, CALM + BOLD), span(f" {word}  "))]
+        hints = _KEYS | {key: action.verb.split()[0] for key in "csr" if (action := self.action(key))}
+        return [piece for key, word in hints.items() for piece in (span(key, CALM + BOLD), span(f" {word}  "))]
 
 
 def _padded(lines: list[Line], height: int) -> list[Line]:

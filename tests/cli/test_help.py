@@ -20,3 +20,9 @@ def test_the_list_of_commands_and_the_examples_keep_their_lines():
 @pytest.mark.parametrize("flag", ["--help", "--nonsense"])
 def test_the_usage_fits_the_terminal(flag):
     assert len(said("status", flag, columns=60)[0]) <= 60 and len(said("status", flag, columns=200)[0]) > 80
+
+
+@pytest.mark.parametrize(("command", "flags"), [("run", "--array --sweep --each"), ("top", "--json --nodelist")])
+def test_help_leaves_out_what_a_command_refuses(command, flags):
+    words = " ".join(said(command, "--help", columns=40))
+    assert "--host" in words and not [flag for flag in flags.split() if flag in words]

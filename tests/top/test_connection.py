@@ -48,11 +48,11 @@ def test_it_carries_on_across_a_reconfigure_a_rollback_and_a_crash(node, top):
     try:
         os.kill(status.pid, signal.SIGKILL)
         terminal.expect("^ The daemon is away", f"^>{job.id} .* running")
-        terminal.type("cy")
-        terminal.expect(f"Cannot cancel job {job.id}: the daemon is away")
+        terminal.type("c")
+        terminal.expect(f"Cannot cancel job {job.id}: the daemon is away", without="y/n")
     finally:
         os.kill(status.front_pid, signal.SIGCONT)
-    terminal.expect("daemon restarted")
+    terminal.expect("daemon restarted .*; earlier reconfigure rolled back", without="is away")
     assert "\nfirst\nsecond\nthird\nfourth\n" in is_live("fourth")
 
     pid = node.status().pid
@@ -176,7 +176,7 @@ def test_it_shows_less_of_an_older_daemon(make_node, old, top):
         without="whole host|away",
     )
     terminal.type("lry")
-    terminal.expect("^hello$", f"Cannot restart job {job.id}: this daemon is too old")
+    terminal.expect("^hello$", f"Cannot requeue job {job.id}: this daemon is too old")
     terminal.type("l\tcy")
     terminal.expect("^Stopped service web")
 

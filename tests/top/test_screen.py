@@ -90,9 +90,11 @@ def test_jobs_are_filtered_sorted_and_scrolled(node, top):
 
     shows(pear, apple, spin, held)
     terminal.press("o")
+    terminal.expect("by time")
+    terminal.press("o")
     terminal.expect("by cpus", f"^[ >]ID.*\n[ >]{spin} ")
     node.client.suspend(spin)
-    terminal.type("OOO")
+    terminal.type("OOOO")
     shows(apple, held, pear, spin)
     terminal.press("i")
     shows(spin, pear, held, apple)
@@ -185,7 +187,7 @@ def test_a_confirmed_action_hits_the_job_that_was_chosen(node, top):
     terminal.expect(f"^Resumed job {chosen}", f"^>{chosen} .* running")
     terminal.type("ry")
     node.in_run(chosen, 2)
-    terminal.expect(f"^Requeued job {chosen}", f"^>{chosen} .* running .* run 2")
+    terminal.expect(f"^Requeued job {chosen}", f"^>{chosen} .* running .* run 2; ", "r requeue")
     terminal.type("cy")
     terminal.expect(f"^>{chosen} .* cancelled")
 
@@ -203,6 +205,10 @@ def test_tasks_and_steps_take_actions_too(node, top):
     terminal = top(node)
     array, job = node.sh("exec sleep 600", array="0-1", name="sweep"), node.running()
     step = node.running(in_job=job.id, name="inner")
+    terminal.expect(f"^[ >]{array} .* running")
+    terminal.type("gl")
+    terminal.expect("an array has no log; select one of its tasks")
+    terminal.press("l")
     for id, words in ((f"{array}_1", f"{array}_1"), (step.id, "inner"), (array, "sweep")):
         terminal.type(f"/{words}\r")
         terminal.expect(f"Jobs with {words} ", f"^[ >]{id} .* running")
@@ -228,7 +234,7 @@ def test_a_service_is_restarted_and_its_deploy_shown_and_aborted(node, top):
     terminal = top(node)
     terminal.expect("^ web +running")
     terminal.type("\try")
-    terminal.expect("^Restarted service web", "^>web +running")
+    terminal.expect("^Restarted service web", "^>web +running", "c stop .* r restart")
     assert pids(node, "web") != before
     slow = node.write("slow", "")
     terminal.type("ry")

@@ -7,19 +7,18 @@ import sys
 from typing import Any
 
 from instar._units import UNLIMITED
-from instarctl.commands import EXITS_AS_JOB, OWN_FAILURE
+from instarctl.commands import EXITS_AS_JOB, LOCAL, OWN_FAILURE
 from instarctl.fleet import parts, rollout
 from instarctl.fleet.nodes import SSH_FAILED, Answer, Fleet, expand, folded
 from instarctl.output import UsageError, complain, lines, print_json
 
 _COORDINATED = {"reconfigure": rollout.reconfigure, "submit": parts.submit, "resume": parts.resume}
-_LOCAL = ("run", "attach", "top", "bridge", "relay", "completion", "import")
 _SLOW = ("reconfigure", "start", "stop", "restart", "scale", "resume", "shutdown", "submit")
 _QUICK_SECONDS, _SLOW_SECONDS = 30.0, 600.0
 
 
 def fan_out(name: str, arguments: list[str], options: argparse.Namespace) -> int:
-    if name in _LOCAL:
+    if name in LOCAL:
         advice = "; use submit, then logs -f or wait" if name == "run" else ""
         raise UsageError(f"{name} takes no --nodelist{advice}")
     is_stream = name == "events" or getattr(options, "follow", False)

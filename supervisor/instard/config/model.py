@@ -222,7 +222,7 @@ class Jobs(Struct, frozen=True):
 
 
 class Plugin(Struct, frozen=True):
-    """See docs/guides/plugins.md."""
+    """See docs/guides/plugins.md, and docs/guides/notify.md for the plugin that sends notifications."""
 
     use: Source
     """A file such as `"./audit.py"`, a `"package.module"`, or an entry point in the group `instar.plugins`."""
