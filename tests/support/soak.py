@@ -306,7 +306,8 @@ class Soak:
 
 def soak(node, handoffs, seed):
     with contextlib.ExitStack() as stack:
-        disk = stack.enter_context(Disk(node.dir / "state", 128)) if os.geteuid() == 0 else None
+        megabytes = 128 + handoffs // 16  # Events pile up, and a swept store needs room for a second copy.
+        disk = stack.enter_context(Disk(node.dir / "state", megabytes)) if os.geteuid() == 0 else None
         run = Soak(node, seed, disk)
         stack.callback(node.cli, "shutdown", "--kill")
         run.run(handoffs)

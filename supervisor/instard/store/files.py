@@ -46,6 +46,10 @@ class Files:
     def wal_bytes(self) -> int:
         return self._marks[1][1]
 
+    def size(self) -> int:
+        """Of both, even if they have been deleted."""
+        return sum(os.fstat(each.fileno()).st_size for each in self._files)
+
     def are_in_place(self) -> bool:
         return [inode for inode, _, _ in self._look()] == self._inodes
 

@@ -8,9 +8,10 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 
+from instar._units import format_size
 from instard import linux
 from instard.store import rescue
-from instard.store.database import Database
+from instard.store.database import Database, StoreUnwritable
 from instard.store.files import WAL_BYTES, set_aside
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class Upkeep:
         self._db = database
         self._retry_at = 0.0
         self._trim_at = math.inf
+        self._room_to_wait_for = 0
         self.is_busy = False
         self.on_loss: Callable[[set[str]], None] = lambda tables: None  # These may have lost rows.
 
@@ -89,7 +91,7 @@ class Upkeep:
         was_damaged = db.files.are_in_place()
         os.makedirs(db.state_dir, 0o700, exist_ok=True)
         db.keep_lock()
-        torn = rescue.copy(db.connection, draft := f"{db.path}.new")
+        torn = self._copy(draft := f"{db.path}.new")
         if was_damaged or (os.path.exists(db.path) and not db.files.has(db.path)):
             fate = f"was damaged or replaced, and is now in {set_aside(db.state_dir)}"
         else:
@@ -103,3 +105,19 @@ class Upkeep:
         db.reopen()
         if torn is not None:
             self.on_loss(torn)
+
+    def _copy(self, draft: str) -> set[str] | None:
+        db = self._db
+        assert db.files
+        rescue.remove(draft)  # A daemon may have died while it wrote one.
+        if linux.disk_space(db.state_dir)[1] >= self._room_to_wait_for:
+            self._room_to_wait_for = 0
+            try:
+                return rescue.copy(db.connection, draft)
+            except sqlite3.Error as error:
+                rescue.remove(draft)
+                if getattr(error, "sqlite_errorcode", 0) != sqlite3.SQLITE_FULL:
+                    raise
+                self._room_to_wait_for = db.files.size()  # Or each try would fill the disk again.
+        advice = f"make room for {format_size(self._room_to_wait_for)} before instard stops"
+        raise StoreUnwritable(f"it was deleted or damaged, and the disk is too full to write it anew; {advice}")
