@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 MOST_QUEUED = 2000
 RETRY_SECONDS = 1.0
-_STARTED = ["starting", "running", "suspended", "stopping"]
+_STARTED = [state for state in m.ACTIVE_STATES if state != "queued"]
 _PULSE_SECONDS, _GAP_SECONDS, _SAMPLE_SECONDS, _SILENCE_SECONDS = 1.0, 0.2, 2.0, 5.0
 # After a listing, the daemon is left alone for so many times as long as that took.
 _REST_AFTER_CHANGE, _REST_WHEN_CALM = 10, 40

@@ -46,7 +46,6 @@ SERVICE_COLUMNS = (
     Column("MEMORY", is_number=True),
 )
 _MOST_WORDS = 100
-_FAILURES = ("failed", "timeout", "oom", "lost")
 
 
 def _number(entry: Entry) -> list[int]:
@@ -133,7 +132,7 @@ def _array_detail(array: m.ArraySummary) -> str:
 
     done = sum(array.counts.get(state, 0) for state in m.FINAL_STATES)
     others = counts("cancelled", "running", "suspended", "queued")
-    return ", ".join([*counts(*_FAILURES), f"{done}/{array.tasks} done", *others])
+    return ", ".join([*counts(*text.FAILURES), f"{done}/{array.tasks} done", *others])
 
 
 def _job_detail(job: m.Job) -> str:

@@ -83,7 +83,7 @@ class Table(Generic[T]):
 
     def _line(self, row: Row, widths: list[int], width: int, mark: str) -> Line:
         # On a narrow screen, why a job waits or has failed matters more than its figures.
-        is_reason = row.state in ("queued", "failed", "timeout", "oom", "lost") and self._columns[0].title == "ID"
+        is_reason = row.state in ("queued", *text.FAILURES) and self._columns[0].title == "ID"
         skips_numbers = is_reason and _room(widths, width) < _AMPLE_DETAIL
         line = [span(mark)]
         for column, content, room in zip(self._columns, row.cells, widths, strict=True):

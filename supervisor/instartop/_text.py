@@ -13,9 +13,10 @@ Line = list[Segment]
 
 PLAIN, BOLD, FAINT, REVERSE = Style(), Style(bold=True), Style(dim=True), Style(reverse=True)
 GOOD, BAD, WARY, CALM = Style(color="green"), Style(color="red"), Style(color="yellow"), Style(color="cyan")
+FAILURES = ("failed", "timeout", "oom", "lost")
 _STYLES = {
     **dict.fromkeys(("running", "succeeded", "applied"), GOOD),
-    **dict.fromkeys(("failed", "timeout", "oom", "lost", "rolled_back"), BAD),
+    **dict.fromkeys((*FAILURES, "rolled_back"), BAD),
     **dict.fromkeys(("suspended", "stopping", "cancelled", "backoff", "deploying", "pending"), WARY),
     **dict.fromkeys(("queued", "waiting", "starting"), CALM),
 }

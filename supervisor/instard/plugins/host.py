@@ -26,6 +26,7 @@ from instard.store import Store, StoreError, topics
 
 log = logging.getLogger(__name__)
 
+_RUN_FOR_CLIENTS = ("connection handler", "method", "notifier", "check")
 MAX_CONNECTIONS = 64  # For each listener.
 _OPEN = "plugins open"
 _IDLE = "plugins idle"
@@ -140,12 +141,7 @@ class PluginHost:
                 message = f"plugin {offer.name}: its {what} failed:\n{format_error(error)}"
                 log.error("%s", message)
                 self._failures.inc(offer.name)
-                if what not in (
-                    "connection handler",
-                    "method",
-                    "notifier",
-                    "check",
-                ):  # A client must not decide a verdict.
+                if what not in _RUN_FOR_CLIENTS:  # A client must not decide a verdict.
                     self.on_failure(message)
             if cancelled is not None:
                 raise cancelled from None

@@ -107,8 +107,7 @@ class Reservations:
         return {device: name for name, reservation in self._reservations().items() for device in reservation.devices}
 
     def free_for_jobs(self) -> list[str]:
-        reserved = {device for reservation in self._reservations().values() for device in reservation.devices}
-        return self.pool.free(reserved | set(self._store.bookings.gpu_users()))
+        return self.pool.free(set(self.holders()) | set(self._store.bookings.gpu_users()))
 
     def available(self, service: Service, slot: Slot) -> list[str]:
         """The devices that the slot may start on, the best first."""

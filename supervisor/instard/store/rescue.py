@@ -27,11 +27,6 @@ def is_sound(path: str) -> bool:
         return False
 
 
-def remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-
-
 def copy(source: sqlite3.Connection, path: str) -> set[str] | None:
     """None if the copy is whole. Otherwise it has the fact `rescued`, and this gives the tables that may lack rows."""
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as target:

@@ -7,6 +7,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from instar._units import format_size
 from instard import linux
@@ -109,13 +110,13 @@ class Upkeep:
     def _copy(self, draft: str) -> set[str] | None:
         db = self._db
         assert db.files
-        rescue.remove(draft)  # A daemon may have died while it wrote one.
+        Path(draft).unlink(missing_ok=True)  # A daemon may have died while it wrote one.
         if linux.disk_space(db.state_dir)[1] >= self._room_to_wait_for:
             self._room_to_wait_for = 0
             try:
                 return rescue.copy(db.connection, draft)
             except sqlite3.Error as error:
-                rescue.remove(draft)
+                Path(draft).unlink(missing_ok=True)
                 if getattr(error, "sqlite_errorcode", 0) != sqlite3.SQLITE_FULL:
                     raise
                 self._room_to_wait_for = db.files.size()  # Or each try would fill the disk again.
